@@ -1,0 +1,1 @@
+"""Triton kernels. Nothing imports this package unless CUDA is in use."""

@@ -1,0 +1,120 @@
+"""What the engine asks of a method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, get_type_hints
+
+import msgspec
+from torch import Tensor
+
+from gpuret.errors import UsageError
+from gpuret.tensors import Features, cut, length, spans, take, working_elements
+
+
+class Metric(ABC):
+    """Features x features -> distances."""
+
+    resolution: ClassVar[float] = 0.0
+    """Scores below this are lost in float32 rounding. The engine scores such pairs again in float64."""
+
+    def prepare(self, features: Features) -> Features:
+        """Whatever can be computed once for each row, in the features' dtype."""
+        return features
+
+    @abstractmethod
+    def score(self, a: Features, b: Features) -> Tensor:
+        """All pairs of two prepared sets, (N, M). `a is b` for a set against itself."""
+
+    def score_pairs(self, a: Features, b: Features, rows: Tensor, columns: Tensor) -> Tensor:
+        """The listed pairs (a[rows[i]], b[columns[i]])."""
+        raise NotImplementedError
+
+    def screen(self, a: Features, b: Features) -> Tensor | None:
+        """Lower bounds on the squared distances, if these are much cheaper than `score`."""
+        return None
+
+
+@dataclass(frozen=True)
+class Method(Metric):
+    """A frozen dataclass of options that turns pixels into features and compares them."""
+
+    name: ClassVar[str]
+    gray: ClassVar[bool] = False
+    """Whether the method sees luminance only."""
+
+    def __post_init__(self) -> None:
+        types = get_type_hints(type(self))
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if getattr(types[field.name], "__origin__", None) is tuple and isinstance(value, int | float):
+                value = (value,)
+            try:
+                object.__setattr__(self, field.name, msgspec.convert(_plain(value), types[field.name]))
+            except msgspec.ValidationError as error:
+                raise UsageError(f"{self.name} option {field.name}={value!r} is wrong: {error}") from None
+        self.validate()
+
+    def validate(self) -> None:
+        """Check what the options' types cannot say."""
+
+    @property
+    @abstractmethod
+    def min_side(self) -> int:
+        """The smallest height and width that can be modelled."""
+
+    @abstractmethod
+    def extract(self, pixels: Tensor) -> Features:
+        """Float32 features for pixels (B, windows, C, H, W) on a scale of 0 to 255.
+
+        There is one window unless the picture is very large; statistics are pooled over the windows.
+        """
+
+    def proxy(self) -> Metric | None:
+        """A much cheaper metric with nearly the same neighbours, for shortlists."""
+        return None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, range):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@dataclass(frozen=True)
+class Calibrated(Method):
+    """A method whose stored statistics become features by a map learned from the collection."""
+
+    calibration_rows: ClassVar[int]
+
+    @abstractmethod
+    def calibrate(self, sample: Iterable[Features]) -> Features:
+        """Learn the map from batches of stored statistics."""
+
+    @abstractmethod
+    def project(self, statistics: Features, calibration: Features) -> Features:
+        """Stored statistics -> features."""
+
+
+class ClosedForm(Metric):
+    """A metric given by one broadcasting formula."""
+
+    resolution = 0.02
+
+    @abstractmethod
+    def formula(self, a: Features, b: Features) -> Tensor:
+        """Distances of rows whose leading axes broadcast."""
+
+    def score(self, a: Features, b: Features) -> Tensor:
+        first = next(iter(a.values()))
+        out = first.new_empty((length(a), length(b)))
+        pairs = working_elements(first.device) // max(value.shape[1:].numel() for value in a.values())
+        for columns in spans(length(b), max(pairs // 32, pairs // max(1, len(out)))):
+            right = {name: value[None] for name, value in take(b, columns).items()}
+            for rows in spans(len(out), pairs // len(columns)):
+                left = {name: value[:, None] for name, value in take(a, rows).items()}
+                out[cut(rows), cut(columns)] = self.formula(left, right)
+        return out
+
+    def score_pairs(self, a: Features, b: Features, rows: Tensor, columns: Tensor) -> Tensor:
+        return self.formula(take(a, rows), take(b, columns))

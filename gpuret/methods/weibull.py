@@ -1,0 +1,29 @@
+"""Independent Weibull models of DT-CWT magnitudes (Kwitt and Uhl 2008)."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gpuret.methods.base import ClosedForm
+from gpuret.methods.subbands import SubbandModel
+from gpuret.stats import weibull
+from gpuret.tensors import Features
+
+
+class WeibullKL(ClosedForm):
+    """The symmetrised KL divergence of Weibull margins, summed over subbands and levels."""
+
+    def prepare(self, features: Features) -> Features:
+        return {"shape": features["shape"].flatten(1), "log_scale": features["scale"].flatten(1).log()}
+
+    def formula(self, a: Features, b: Features) -> Tensor:
+        return weibull.symmetric_kl(a["shape"], a["log_scale"], b["shape"], b["log_scale"]).sum(-1)
+
+
+@dataclass(frozen=True)
+class Weibull(WeibullKL, SubbandModel):
+    name = "weibull"
+
+    def extract(self, pixels: Tensor) -> Features:
+        fits = map(weibull.fit, self.log_magnitudes(pixels))
+        return self.stack([{"shape": shape, "scale": log_scale.exp()} for shape, log_scale in fits])

@@ -1,0 +1,1 @@
+"""Distributions and their estimators: tensors in, tensors out, batched over leading axes."""

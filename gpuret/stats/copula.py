@@ -1,0 +1,126 @@
+"""Fitting Student t and Gaussian copulas to standardised margins z, shaped (B, p, n).
+
+Every step count is fixed, so a batch needs no host synchronisation and no image affects another.
+"""
+
+import torch
+from torch import Tensor
+
+from gpuret.stats import student
+
+RIDGE = 4e-7  # keeps a singular correlation positive definite after rounding to float32
+
+
+def _eye(like: Tensor) -> Tensor:
+    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+
+
+def _unit_diagonal(matrix: Tensor) -> Tensor:
+    scale = matrix.diagonal(dim1=-2, dim2=-1).rsqrt()
+    return matrix * scale[..., None] * scale[..., None, :]
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    return torch.linalg.cholesky_ex(matrix.double()).L
+
+
+def invert_lower(lower: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(lower, _eye(lower).expand_as(lower), upper=False)
+
+
+def half_log_det(lower: Tensor) -> Tensor:
+    return lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+def _first_factor(t: Tensor) -> Tensor:
+    """A start from the scores' plain scatter; the larger ridge covers its float32 rounding."""
+    scatter = (t @ t.mT).double()
+    return cholesky(_unit_diagonal(scatter + 1e-9 * _eye(scatter)) + 30 * RIDGE * _eye(scatter))
+
+
+def _improve(lower: Tensor, t: Tensor, dof: Tensor | None) -> Tensor:
+    """One Fisher-scoring step on the correlation R = L L^T, constrained to a unit diagonal.
+
+    With S the weighted scatter, the step is (S - R + R diag(l) R + b tau R) / (1 - 2 b). The multipliers
+    l keep the diagonal; b = 1 / (nu + p + 2) and tau, the step's trace in whitened axes, speed up the
+    overall scale, along which a heavy-tailed likelihood is nearly flat.
+    """
+    dims, count = t.shape[1:]
+    eye = _eye(lower)
+    weighted = white = invert_lower(lower).to(t.dtype) @ t
+    b = lower.new_zeros(())
+    if dof is not None:
+        total = dof[:, None, None] + dims
+        weighted, b = white * (total.to(t.dtype) / (1 + (white * white).sum(1, True))), 1 / (total + 2)
+    # The scatter is summed in whitened axes, where float32 resolves the smallest eigenvalues too.
+    white_scatter = (weighted @ white.mT).double() / count
+    scatter, current = lower @ white_scatter @ lower.mT + RIDGE * eye, lower @ lower.mT
+    system = cholesky(current * current)
+    excess = 1 - scatter.diagonal(dim1=-2, dim2=-1)
+    sides = torch.stack([excess, torch.ones_like(excess)], -1)
+    halfway = torch.linalg.solve_triangular(system, sides, upper=False)
+    plain, response = torch.linalg.solve_triangular(system.mT, halfway, upper=True).split(1, -1)
+    gain = (white_scatter.diagonal(dim1=-2, dim2=-1)[..., None] - 1 + plain).sum(1, True)
+    boost = (b * gain / (1 - b * (dims + 2 - response.sum(1, True)))).clamp(-0.3, 0.3)
+    step = scatter + (boost - 1) * current + current @ ((plain - boost * response) * current)
+    proposal = current + step / (1 - 2 * b)
+    failed = torch.linalg.cholesky_ex(proposal - 0.75 * RIDGE * eye).info != 0
+    rescaled = _unit_diagonal(_unit_diagonal(scatter) + RIDGE * eye)
+    return cholesky(torch.where(failed[:, None, None], rescaled, proposal))
+
+
+def log_density(lower: Tensor, t: Tensor, dof: Tensor | None) -> Tensor:
+    """The copula's mean log-density over the samples, (B,) in float64."""
+    white = invert_lower(lower).to(t.dtype) @ t
+    radius = white.mul_(white).sum(1)
+    if dof is None:
+        return ((t * t).sum(1) - radius).double().mean(-1) / 2 - half_log_det(lower)
+    margins = student.sum_log1p_squares(t).double().mean(-1)
+    joint = radius.log1p_().double().mean(-1)
+    dims = t.shape[1]
+    varying = (dof + 1) / 2 * margins - (dof + dims) / 2 * joint
+    return student.log_constant(dof, dims) - half_log_det(lower) + varying
+
+
+def scores(z: Tensor, dof: Tensor | None) -> Tensor:
+    return student.look_up(student.score_table(dof, z), *student.locate_z(z))
+
+
+def fit_gaussian(z: Tensor) -> Tensor:
+    """The maximum-likelihood correlation matrix of a Gaussian copula."""
+    t = scores(z, None)
+    lower = _first_factor(t)
+    for _ in range(5):
+        lower = _improve(lower, t, None)
+    return _unit_diagonal(lower @ lower.mT)
+
+
+def fit_student(z: Tensor) -> tuple[Tensor, Tensor]:
+    """The maximum-likelihood correlation matrix and degrees of freedom of a t copula.
+
+    The profile likelihood is close to a parabola in 1 / sqrt(nu): each round fits one through three
+    points and moves to its top.
+    """
+    located = student.locate_z(z)
+    low, high = student.MAX_DOF**-0.5, student.MIN_DOF**-0.5
+
+    def profile(root: Tensor, lower: Tensor | None, steps: int) -> tuple[Tensor, Tensor, Tensor]:
+        dof = root**-2
+        t = student.look_up(student.score_table(dof, z), *located)
+        if lower is None:
+            lower = _improve(_first_factor(t), t, dof)
+        for _ in range(steps):
+            lower = _improve(lower, t, dof)
+        return lower, t, dof
+
+    root = z.new_full((len(z),), 0.26, dtype=torch.float64)
+    lower = None
+    for spacing, side_steps in ((0.13, 2), (0.05, 2), (0.015, 1)):
+        root = root.clamp(low + spacing, high - spacing)
+        centre = profile(root, lower, 2)
+        lower, middle = centre[0], log_density(*centre)
+        left, right = (log_density(*profile(root + side * spacing, lower, side_steps)) for side in (-1, 1))
+        bend = (2 * middle - left - right).clamp_min(1e-9)
+        root = (root + spacing * ((right - left) / (2 * bend)).clamp(-3, 3)).clamp(low, high)
+    lower, _, dof = profile(root, lower, 2)
+    return _unit_diagonal(lower @ lower.mT), dof

@@ -1,0 +1,1 @@
+"""Batched wavelet transforms on the device."""

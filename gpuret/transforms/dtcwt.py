@@ -1,0 +1,72 @@
+"""The dual-tree complex wavelet transform: near_sym_b at level 1, qshift_b above, symmetric extension."""
+
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuret.transforms.banded import Band, FilterBank, separable
+
+ORIENTATIONS = (15, 45, 75, 105, 135, 165)
+
+
+@cache
+def _filters() -> dict[str, np.ndarray]:
+    # pytorch_wavelets cannot be imported without pkg_resources, so its tables are read as files.
+    spec = find_spec("pytorch_wavelets")
+    assert spec and spec.origin, "pytorch_wavelets is not installed"
+    folder = Path(spec.origin).parent / "dtcwt" / "data"
+    with np.load(folder / "near_sym_b.npz") as first, np.load(folder / "qshift_b.npz") as rest:
+        return {name: table[name].ravel() for table in (first, rest) for name in table if name[0] == "h"}
+
+
+def _first_level(size: int, kind: str) -> Band:
+    """Undecimated filtering; even and odd outputs are the two trees. An odd axis repeats its last sample."""
+    signal = Band.identity(size)[np.minimum(np.arange(size + size % 2), size - 1)]
+    taps = _filters()[f"{kind}o"]
+    return signal.convolve(taps, np.arange(len(signal)) + len(taps) // 2)
+
+
+def _next_level(lowpass: Band, kind: str) -> Band:
+    """Filter and decimate each tree with its own quarter-shift filter, keeping the trees interleaved."""
+    size = len(lowpass)
+    if size % 4:
+        lowpass = lowpass[np.clip(np.arange(-1, size + 1), 0, size - 1)]
+    output = np.arange(len(lowpass) // 2)
+    tree = (output + (kind == "h1")) % 2  # the highpass trees lie in the other order
+    pair = np.stack([_filters()[f"{kind}b"], _filters()[f"{kind}a"]])
+    taps = np.zeros((2, 2 * pair.shape[1] - 1))
+    taps[:, ::2] = pair
+    return lowpass.convolve(taps[tree], 4 * (output // 2) + pair.shape[1] + tree)
+
+
+@lru_cache(maxsize=1024)
+def _bank(size: int, level: int, device: torch.device) -> FilterBank:
+    """Image axis -> lowpass and highpass of both trees at one level."""
+    low, high = _first_level(size, "h0"), _first_level(size, "h1")
+    for _ in range(level - 1):
+        low, high = _next_level(low, "h0"), _next_level(low, "h1")
+    trees = [band[tree::2] for band in (low, high) for tree in (0, 1)]
+    return FilterBank([Band(tree.sources, tree.weights * 2**-0.25) for tree in trees], device)
+
+
+def dtcwt(x: Tensor, level: int) -> tuple[Tensor, Tensor]:
+    """Real and imaginary parts of one level's subbands: (..., H, W) -> two of (..., 6, h, w)."""
+    planes = separable(x, _bank(x.shape[-2], level, x.device), _bank(x.shape[-1], level, x.device))
+    real, imag = x.new_empty((2, *x.shape[:-2], 6, *planes.shape[-2:]))
+    for band, (row, column) in enumerate([(2, 0), (2, 2), (0, 2)]):
+        aa, ab, ba, bb = (planes[..., row + i, column + j, :, :] for i in (0, 1) for j in (0, 1))
+        torch.sub(aa, bb, out=real[..., band, :, :])
+        torch.add(ab, ba, out=imag[..., band, :, :])
+        torch.add(aa, bb, out=real[..., 5 - band, :, :])
+        torch.sub(ab, ba, out=imag[..., 5 - band, :, :])
+    return real, imag
+
+
+def dtcwt_power(x: Tensor, level: int) -> Tensor:
+    """Squared magnitudes of one level: (..., H, W) -> (..., 6, h, w)."""
+    real, imag = dtcwt(x, level)
+    return real.mul_(real).addcmul_(imag, imag)

@@ -1,0 +1,36 @@
+"""The separable discrete wavelet transform, with PyWavelets' filters and symmetric extension."""
+
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuret.errors import require
+from gpuret.transforms.banded import Band, FilterBank, separable
+
+
+@cache
+def wavelet_filters(name: str) -> tuple[np.ndarray, np.ndarray]:
+    import pywt
+
+    known = name in pywt.wavelist(kind="discrete")
+    require(known, f"wavelet {name!r} is unknown; use a PyWavelets name such as db2 or bior4.4")
+    wavelet = pywt.Wavelet(name)
+    return np.array(wavelet.dec_lo), np.array(wavelet.dec_hi)
+
+
+@lru_cache(maxsize=1024)
+def _bank(size: int, wavelet: str, level: int, device: torch.device) -> FilterBank:
+    filters = wavelet_filters(wavelet)
+    bands = [Band.identity(size)]
+    for _ in range(level):
+        at = np.arange(1, len(bands[0]) + len(filters[0]) - 1, 2)
+        bands = [bands[0].convolve(taps, at) for taps in filters]
+    return FilterBank(bands, device)
+
+
+def dwt(x: Tensor, wavelet: str, level: int) -> Tensor:
+    """Horizontal, vertical and diagonal details of one level: (..., H, W) -> (..., 3, h, w)."""
+    planes = separable(x, *(_bank(size, wavelet, level, x.device) for size in x.shape[-2:]))
+    return torch.stack([planes[..., i, j, :, :] for i, j in [(1, 0), (0, 1), (1, 1)]], -3)
