@@ -1,0 +1,1 @@
+"""Files and arrays -> pixels: listing, decoding, and cutting into pieces."""
