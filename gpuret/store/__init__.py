@@ -1,0 +1,1 @@
+"""The index on disk and in memory: a manifest over immutable, checksummed shards."""
