@@ -1,1 +1,50 @@
+"""gpuret: a GPU batch engine for retrieving images by texture."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpuret.errors import GpuretError, ImageError, StoreError, UsageError
+
 __version__ = "0.1.0"
+
+# Imported on first use, so that `gpuret --help` does not wait for torch.
+_HOMES = {
+    "Index": "index",
+    "Hits": "hits",
+    "index_into": "indexing",
+    "evaluate": "evaluation.metrics",
+    "Scores": "evaluation.metrics",
+    "labels_for": "evaluation.labels",
+    "tune": "evaluation.tuning",
+    "diagnose": "evaluation.diagnosis",
+    "heat_map": "report.plots",
+    "launched_team": "team",
+} | dict.fromkeys(
+    ["Method", "Copula", "GaussianCopula", "Weibull", "GGD", "MGGD", "GWC", "WC", "EWC", "Signature"],
+    "methods",
+)
+
+__all__ = ["GpuretError", "ImageError", "StoreError", "UsageError", *_HOMES]  # noqa: PLE0604
+
+if TYPE_CHECKING:
+    from gpuret.evaluation.diagnosis import diagnose as diagnose
+    from gpuret.evaluation.labels import labels_for as labels_for
+    from gpuret.evaluation.metrics import Scores as Scores
+    from gpuret.evaluation.metrics import evaluate as evaluate
+    from gpuret.evaluation.tuning import tune as tune
+    from gpuret.hits import Hits as Hits
+    from gpuret.index import Index as Index
+    from gpuret.indexing import index_into as index_into
+    from gpuret.methods import *  # noqa: F403
+    from gpuret.report.plots import heat_map as heat_map
+    from gpuret.team import launched_team as launched_team
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpuret' has no attribute {name!r}")
+    return getattr(import_module(f"gpuret.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -60,6 +62,20 @@ class Workspace:
         return self._buffers[name][:size].view(*shape)
 
 
+_working_bytes: ContextVar[int] = ContextVar("working_bytes", default=1 << 40)
+
+
+@contextmanager
+def working_limit(size: int) -> Iterator[None]:
+    """Keep the temporaries of the kernels called inside within `size` bytes."""
+    token = _working_bytes.set(size)
+    try:
+        yield
+    finally:
+        _working_bytes.reset(token)
+
+
 def working_elements(device: torch.device) -> int:
     """Elements in one temporary of a chain of elementwise steps: cache-sized on a CPU."""
-    return 1 << 24 if device.type == "cuda" else min(torch.get_num_threads(), 8) * 400_000
+    ideal = 1 << 24 if device.type == "cuda" else min(torch.get_num_threads(), 8) * 400_000
+    return max(1 << 12, min(ideal, _working_bytes.get() // 32))

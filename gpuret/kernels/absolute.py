@@ -1,6 +1,6 @@
 """Weighted absolute differences of vectors: L1, or the relative distance d1.
 
-    sum_j w_j |a_j - b_j|        or        sum_j w_j |a_j - b_j| / (1 + a_j + b_j)
+sum_j w_j |a_j - b_j|        or        sum_j w_j |a_j - b_j| / (1 + a_j + b_j)
 """
 
 import torch

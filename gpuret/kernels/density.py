@@ -32,7 +32,9 @@ class Models(NamedTuple):
     dof: Tensor  # (N,), unused by the Gaussian copula
 
 
-def mean_density(models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool) -> Tensor:
+def mean_density(
+    models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool
+) -> Tensor:
     """Score log samples (M, p, n): all (N, M) pairs, or the listed (model, sample set) pairs."""
     if use_fused(samples):
         from gpuret.kernels.fused import density

@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, get_type_hints
+from dataclasses import dataclass
+from typing import ClassVar
 
-import msgspec
 from torch import Tensor
 
-from gpuret.errors import UsageError
+from gpuret.options import check_fields
 from gpuret.tensors import Features, cut, length, spans, take, working_elements
 
 
@@ -17,6 +16,9 @@ class Metric(ABC):
 
     resolution: ClassVar[float] = 0.0
     """Scores below this are lost in float32 rounding. The engine scores such pairs again in float64."""
+
+    block_side: ClassVar[int] = 1024
+    """Rows in a square block on a CPU: enough to amortise overhead, few enough to take about a second."""
 
     def prepare(self, features: Features) -> Features:
         """Whatever can be computed once for each row, in the features' dtype."""
@@ -34,6 +36,10 @@ class Metric(ABC):
         """Lower bounds on the squared distances, if these are much cheaper than `score`."""
         return None
 
+    def proxy(self) -> "Metric | None":
+        """A much cheaper metric with nearly the same neighbours, for shortlists."""
+        return None
+
 
 @dataclass(frozen=True)
 class Method(Metric):
@@ -44,15 +50,7 @@ class Method(Metric):
     """Whether the method sees luminance only."""
 
     def __post_init__(self) -> None:
-        types = get_type_hints(type(self))
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if getattr(types[field.name], "__origin__", None) is tuple and isinstance(value, int | float):
-                value = (value,)
-            try:
-                object.__setattr__(self, field.name, msgspec.convert(_plain(value), types[field.name]))
-            except msgspec.ValidationError as error:
-                raise UsageError(f"{self.name} option {field.name}={value!r} is wrong: {error}") from None
+        check_fields(self)
         self.validate()
 
     def validate(self) -> None:
@@ -69,16 +67,6 @@ class Method(Metric):
 
         There is one window unless the picture is very large; statistics are pooled over the windows.
         """
-
-    def proxy(self) -> Metric | None:
-        """A much cheaper metric with nearly the same neighbours, for shortlists."""
-        return None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, range):
-        return list(value)
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,16 @@ class GaussianProxy(Metric):
     Four times the divergence is A_1 . B_2 + B_1 . A_2 - 2 p.
     """
 
+    block_side = 2048
+
     def prepare(self, features: Features) -> Features:
         shape, scale = features["shape"].double(), features["scale"].double()
         dims = shape.shape[-1]
         first, second = ((1 + n * POWER / shape).lgamma().exp() for n in (1, 2))
         mean = (scale**POWER * first)[..., None]
-        lower = (scale**POWER * (second - first * first).sqrt())[..., None] * cholesky(features["correlation"])
+        lower = (scale**POWER * (second - first * first).sqrt())[..., None] * cholesky(
+            features["correlation"]
+        )
         inverse = invert_lower(lower)
         if dims == 18:
             # The divergence is the same in any axes. In opponent colours large entries of P meet small

@@ -109,7 +109,9 @@ def constants(dims: int, count: int, listed: bool, gaussian: bool, margins: bool
     }
 
 
-def mean_density(models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool) -> Tensor:
+def mean_density(
+    models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool
+) -> Tensor:
     slope, offset, table, whiten, dof = (field.contiguous() for field in models)
     out = samples.new_empty(len(pairs[0]) if pairs else len(samples) * len(dof))
     words = table.view(torch.int64)

@@ -1,0 +1,3 @@
+from gpuret.cli import main
+
+main()

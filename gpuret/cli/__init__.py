@@ -1,0 +1,59 @@
+"""The command line. Nothing heavy is imported until the arguments have been parsed."""
+
+import gc
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from gpuret.cli.parser import make_parser
+from gpuret.errors import GpuretError, UsageError
+
+
+def _fail(message: object, status: int) -> int:
+    print("gpuret:", " ".join(str(message).splitlines()), file=sys.stderr)
+    return status
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    log, handler = logging.getLogger("gpuret"), logging.StreamHandler()
+    level = log.level
+    try:
+        parsed = make_parser().parse_args(arguments)
+        log.addHandler(handler)
+        log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+        from gpuret.cli import commands
+
+        commands.dispatch(parsed)
+        sys.stdout.flush()
+    except UsageError as error:
+        return _fail(error, 2)
+    except GpuretError as error:
+        return _fail(error, 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{where}{error.strerror or error}; mend that and run the same command again", 1)
+    except MemoryError:
+        return _fail("out of memory; lower --memory, or use a smaller --tile or --max-side", 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted; index, pairwise and knn resume when run again", 130)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+    return 0
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    logging.getLogger("tifffile").disabled = True  # a damaged file is reported once, as a skip
+    # Importing torch makes a million long-lived objects, which the collector would scan again and again.
+    gc.set_threshold(200_000)
+    status = run()
+    gc.freeze()
+    sys.exit(status)

@@ -1,0 +1,271 @@
+"""One function a command: arguments in, a call to the library, printing out."""
+
+import json
+import platform
+import time
+from argparse import Namespace
+from dataclasses import fields
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpuret import __version__
+from gpuret.cli.printing import print_figures, print_hits, print_table
+from gpuret.device import resolve_device
+from gpuret.errors import GpuretError, require
+from gpuret.files import atomic, check_writable
+from gpuret.images.rules import Rules
+from gpuret.index import Index
+from gpuret.indexing import editing, index_into, skipped_paths
+from gpuret.kernels import kernel_name
+from gpuret.progress import log, size_text
+from gpuret.search.matrix import matrix
+from gpuret.store.collection import Collection
+from gpuret.store.folder import Folder
+from gpuret.store.merging import merge as merge_collections
+from gpuret.team import launched_team
+
+
+def dispatch(args: Namespace) -> None:
+    try:
+        globals()[args.command](args)
+    except torch.OutOfMemoryError:
+        raise GpuretError(
+            "the device is out of memory even in the smallest blocks; free it, or use --device cpu"
+        ) from None
+
+
+def _resources(args: Namespace) -> dict[str, Any]:
+    device = resolve_device(args.device)
+    log.info("device %s, %s kernels", device, kernel_name(device))
+    return {"device": device, "memory": args.memory}
+
+
+def _load(args: Namespace) -> Index:
+    Folder(args.index).manifest()
+    return Index.load(args.index, **_resources(args))
+
+
+def _rules(args: Namespace) -> dict[str, Any]:
+    return {field.name: getattr(args, field.name, None) for field in fields(Rules)}
+
+
+def _settings(args: Namespace) -> dict[str, Any]:
+    values = {}
+    if path := getattr(args, "params", None):
+        try:
+            tuned = json.loads(Path(path).read_bytes())
+            values = {"method": tuned["method"], **tuned["options"]}
+        except (ValueError, KeyError, TypeError) as error:
+            raise GpuretError(f"{path} is not a file from gpuret tune ({error!r})") from None
+        require(args.method in (None, values["method"]), f"{path} is for --method {values['method']}")
+    for name, _ in args.set:
+        require(
+            name not in vars(args) and name != "team", f"{name} is not an option of the method; see --help"
+        )
+    given = {"method": args.method, **_rules(args)}
+    return values | dict(args.set) | {name: value for name, value in given.items() if value is not None}
+
+
+def _request(args: Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in ("k", "radius", "shortlist", "rerank")}
+
+
+def index(args: Namespace) -> None:
+    began = time.monotonic()
+    with launched_team() as team:
+        options = {"strict": args.strict, "prune": args.prune, **_settings(args), **_resources(args)}
+        if done := index_into(args.output, args.sources, team=team, **options):
+            hint = f" (gpuret info {args.output} lists them)" * bool(done.skipped)
+            counts = (
+                f"{done.indexed:,} files indexed, {done.unchanged:,} unchanged, {len(done.skipped):,} skipped"
+            )
+            log.info(
+                "%s: %s rows; %s%s; %.1f s",
+                args.output,
+                f"{done.rows:,}",
+                counts,
+                hint,
+                time.monotonic() - began,
+            )
+
+
+def search(args: Namespace) -> None:
+    require(bool(args.queries) != bool(args.key), "give either pictures to search for, or --key")
+    if args.html:
+        check_writable(Path(args.html))
+    loaded = _load(args)
+    hits = (
+        loaded.search_keys(args.key, **_request(args))
+        if args.key
+        else loaded.search(args.queries, **_request(args))
+    )
+    if args.html:
+        hits.save_html(args.html)
+    print_hits(hits, args.format)
+
+
+def pairwise(args: Namespace) -> None:
+    with launched_team() as team:
+        rows = _load(args)
+        columns = Index.load(args.other, rows.device, args.memory) if args.other else rows
+        rows.write_pairwise(args.output, columns, team=team)
+        keys = Path(args.output).with_suffix(".keys.json")
+        log.info("%s: %s x %s distances, with their keys in %s", args.output, len(rows), len(columns), keys)
+
+
+def knn(args: Namespace) -> None:
+    with launched_team() as team:
+        if (hits := _load(args).write_knn(args.output, **_request(args), team=team)) is not None:
+            log.info(
+                "%s: %s neighbours of %s rows", args.output, f"{hits.indices.numel():,}", f"{len(hits):,}"
+            )
+            for name, quantiles in hits.quantiles().items():
+                listed = ", ".join(f"{share:.0%} {value:.3g}" for share, value in quantiles.items())
+                log.info("distance quantiles, %s neighbours: %s", name, listed)
+
+
+def evaluate(args: Namespace) -> None:
+    from gpuret.evaluation import metrics
+
+    if args.plot:
+        from gpuret.report import plots
+
+        plots.plot_format(args.plot)
+    scores = metrics.evaluate(
+        _load(args), args.labels, leave_out=args.leave_out, queries=args.queries, rerank=args.rerank
+    )
+    if args.plot:
+        rates = {name: figures.retrieval_rate for name, figures in scores.per_class.items()}
+        plots.save_figure(plots.score_plot(scores.rate_at_k, rates), args.plot)
+    if args.format == "json":
+        print(json.dumps(scores.as_dict(), indent=1))
+    else:
+        print_figures("class", [*scores.per_class.items(), (f"all {scores.queries} queries", scores)])
+
+
+def heatmap(args: Namespace) -> None:
+    from gpuret.evaluation.labels import labels_for
+    from gpuret.report import plots
+
+    plots.plot_format(args.output)
+    loaded = _load(args)
+    labels = labels_for(loaded, args.labels) if args.labels else None
+    rows = plots.heat_map_rows(len(loaded)).tolist()
+    plots.heat_map(matrix(loaded.engine.among(rows)), labels and [labels[row] for row in rows], args.output)
+
+
+def remove(args: Namespace) -> None:
+    with editing(args.index) as collection:
+        collection.record(change := collection.catalog.removal(args.keys), {})
+    log.info("%s: %d rows removed, %d left", args.index, len(change.removed), collection.catalog.rows)
+
+
+def _opened(path: str) -> Collection:
+    folder = Folder(path)
+    return folder.consistently(lambda manifest: Collection.open(folder, manifest))
+
+
+def merge(args: Namespace) -> None:
+    def absorb(collection: Collection) -> None:
+        for other in args.others:
+            merge_collections(collection, _opened(other))
+
+    if args.output:
+        require(not Folder(args.output).exists(), f"{args.output} is already an index; choose a new folder")
+        absorb(collection := _opened(args.index))
+        collection.save(args.output)
+    else:
+        with editing(args.index) as collection:
+            absorb(collection)
+    log.info("%s: %d rows", args.output or args.index, collection.catalog.rows)
+
+
+def compact(args: Namespace) -> None:
+    with editing(args.index, compact=True) as collection:
+        pass
+    log.info("%s: %d rows in %d shards", args.index, collection.catalog.rows, len(collection.manifest.shards))
+
+
+def relocate(args: Namespace) -> None:
+    with editing(args.index) as collection:
+        collection.roots.relocate(args.source, args.folder)
+
+
+def export(args: Namespace) -> None:
+    Index.load(args.index, "cpu").export(args.output)
+
+
+def tune(args: Namespace) -> None:
+    from gpuret.evaluation import tuning
+
+    check_writable(Path(args.output))
+    effort = {"generations": args.generations, "held_out": args.held_out}
+    result = tuning.tune(args.sources, labels=args.labels, **effort, **_settings(args), **_resources(args))
+    with atomic(args.output, text=True) as file:
+        json.dump(result.as_dict(), file, indent=1)
+    print_figures(
+        f"{result.after.queries} held-out images", [("before", result.before), ("after", result.after)]
+    )
+    if result.after.mean_average_precision < result.before.mean_average_precision:
+        log.warning("tuning did not help on the held-out images; keep the defaults, or label more images")
+
+
+def diagnose(args: Namespace) -> None:
+    from gpuret.evaluation import diagnosis
+    from gpuret.report import diagnostics, plots
+
+    plots.plot_format(args.output)
+    found = diagnosis.diagnose(args.image, level=args.level, **_rules(args), **_resources(args))
+    plots.save_figure(diagnostics.draw(found), args.output)
+    rows = [
+        (name, f"{fit.log_likelihood:.1f}", fit.parameters, f"{fit.aic:.1f}", f"{fit.bic:.1f}")
+        for name, fit in found.copulas.items()
+    ]
+    print_table([("copula", "log-likelihood", "parameters", "AIC", "BIC"), *rows], "<>>>>")
+    print(found.verdict())
+
+
+def demo(args: Namespace) -> None:
+    from gpuret.demo import run_demo
+
+    hits, scores, page = run_demo(Path(args.output), **_resources(args))
+    print_hits(hits)
+    print()
+    print_figures("source", [*scores.per_class.items(), (f"all {scores.queries} tiles", scores)])
+    log.info("open %s to see the results", page)
+
+
+def info(args: Namespace) -> None:
+    print_table(_index_facts(_opened(args.index)) if args.index else _machine_facts(), "<<")
+
+
+def _index_facts(collection: Collection) -> list[tuple[str, object]]:
+    manifest, catalog = collection.manifest, collection.catalog
+    return [
+        ("rows", catalog.rows),
+        ("pictures", len(catalog.pictures)),
+        ("state", "unfinished: run gpuret index again" if manifest.unfinished else "complete"),
+        ("shards", f"{len(manifest.shards)}, {size_text(sum(shard.size for shard in manifest.shards))}"),
+        *(
+            (name, f"{value!s:.100}")
+            for name, value in collection.settings.values().items()
+            if value is not None
+        ),
+        *((f"{kind} range", f"{low:g}:{high:g}") for kind, (low, high) in manifest.ranges.items()),
+        *((f"source {label}", place) for label, place in manifest.sources.items()),
+        *(("skipped", f"{path}: {reason}") for path, reason in skipped_paths(collection).items()),
+    ]
+
+
+def _machine_facts() -> list[tuple[str, object]]:
+    facts: list[tuple[str, object]] = [("gpuret", __version__), ("python", platform.python_version())]
+    for name in ("torch", "triton", "numpy", "scipy"):
+        facts.append((name, next((d.version for d in metadata.distributions(name=name)), "not installed")))
+    facts.append(("cpu", f"{torch.get_num_threads()} threads, PyTorch kernels"))
+    for number in range(torch.cuda.device_count()):
+        card, kernels = torch.cuda.get_device_properties(number), kernel_name(torch.device("cuda", number))
+        facts.append((f"cuda:{number}", f"{card.name}, {size_text(card.total_memory)}, {kernels} kernels"))
+    return [*facts, ("auto device", resolve_device("auto"))]

@@ -1,0 +1,204 @@
+"""The commands and their arguments."""
+
+import argparse
+import json
+from typing import Any, NoReturn
+
+from gpuret import __version__
+from gpuret.errors import UsageError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not OPTION=VALUE")
+
+    def parsed(word: str) -> Any:
+        switch = {"on": "true", "yes": "true", "off": "false", "no": "false"}.get(word.lower(), word.lower())
+        try:
+            return json.loads(switch)
+        except ValueError:
+            return word
+
+    words = [parsed(word.strip()) for word in value.strip("[]()").split(",") if word.strip()]
+    return name.strip().replace("-", "_"), words[0] if len(words) == 1 else words
+
+
+def _range(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not LO:HI, such as 0:4095") from None
+    return low, high
+
+
+def _bands(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 3,2,1") from None
+
+
+def _picture_rules(parser: argparse.ArgumentParser, tiles: bool = True) -> None:
+    add = parser.add_argument_group("pictures").add_argument
+    if tiles:
+        add("--tile", type=int, metavar="N", help="cut each picture into N x N tiles")
+    add("--gray", action="store_const", const=True, help="use luminance only")
+    add("--max-side", type=int, metavar="N", help="shrink larger pictures to this longer side")
+    add("--range", type=_range, dest="value_range", metavar="LO:HI", help="the values of black and white")
+    add("--bands", type=_bands, metavar="I[,J,K]", help="one or three bands to use, counted from 0")
+    add("--max-area", type=int, metavar="N", help="sample windows from pictures of more pixels (4194304)")
+    add("--max-pixels", type=int, metavar="N", help="refuse files of more pixels (1073741824)")
+
+
+def _sources(parser: argparse.ArgumentParser, methods: str, required: bool = False) -> None:
+    add = parser.add_argument
+    add(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="folders, images, tar archives, or .txt or .csv lists of paths",
+    )
+    add("--method", metavar="NAME", required=required, help=methods)
+    add(
+        "--set",
+        type=_option,
+        action="append",
+        default=[],
+        metavar="OPTION=VALUE",
+        help="an option of the method",
+    )
+    _picture_rules(parser)
+
+
+def _neighbours(parser: argparse.ArgumentParser, required: bool) -> None:
+    how_many = parser.add_mutually_exclusive_group(required=required).add_argument
+    how_many("-k", type=int, help="the number of neighbours" + " (16)" * (not required))
+    how_many("--radius", type=float, metavar="R", help="all neighbours within this distance")
+    parser.add_argument(
+        "--shortlist", type=int, metavar="M", help="copula methods: score only M candidates exactly"
+    )
+    _rerank(parser)
+
+
+def _rerank(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rerank", choices=["diffusion"], help="reorder along the collection's neighbour graph"
+    )
+
+
+def _labels(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    what = "classes: the picture a tile came from, its folder, or a list of paths and labels"
+    parser.add_argument("--labels", required=required, metavar="source|folder|FILE.csv", help=what)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="gpuret", description="Retrieve images by texture, on a GPU or a CPU.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"gpuret {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(
+        name: str, about: str, *, index: bool = True, output: str = "", computes: bool = True
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=about, description=about[0].upper() + about[1:] + ".", allow_abbrev=False
+        )
+        if index:
+            sub.add_argument("index", metavar="INDEX")
+        if output:
+            sub.add_argument("-o", "--output", required=True, metavar=output)
+        if computes:
+            add = sub.add_argument_group("resources").add_argument
+            add(
+                "--device",
+                default="auto",
+                metavar="auto|cpu|cuda|cuda:N",
+                help="auto takes CUDA if there is one",
+            )
+            add("--memory", metavar="SIZE", help="working memory beside features and results, such as 2G")
+        return sub
+
+    sub = command("demo", "index, search and score a few bundled pictures", index=False)
+    sub.add_argument("-o", "--output", default="gpuret-demo", metavar="DIR")
+
+    sub = command(
+        "index",
+        "index pictures; run it again to resume, or to add new and changed files",
+        index=False,
+        output="INDEX",
+    )
+    _sources(sub, "copula (default), signature, gaussian-copula, weibull, ggd, mggd, gwc, wc or ewc")
+    sub.add_argument("--params", metavar="FILE.json", help="a method and options written by gpuret tune")
+    sub.add_argument("--strict", action="store_true", help="fail at the first picture that cannot be used")
+    sub.add_argument("--prune", action="store_true", help="drop the rows of files that no longer exist")
+
+    sub = command("search", "find the rows nearest to pictures or to keys")
+    sub.add_argument("queries", nargs="*", metavar="QUERY")
+    sub.add_argument("--key", action="append", help="search with a row of the index; may be repeated")
+    _neighbours(sub, required=False)
+    sub.add_argument("--format", choices=["table", "csv", "json"], default="table")
+    sub.add_argument("--html", metavar="FILE", help="also write a page of thumbnails")
+
+    sub = command("pairwise", "write the matrix of all distances", output="FILE.npy")
+    sub.add_argument("other", nargs="?", metavar="OTHER_INDEX")
+
+    _neighbours(
+        command("knn", "write every row's nearest neighbours", output="FILE.npz|FILE.csv"), required=True
+    )
+
+    sub = command("evaluate", "score retrieval against labels")
+    _labels(sub)
+    _rerank(sub)
+    sub.add_argument("--queries", type=int, metavar="N", help="score a sample of N queries")
+    sub.add_argument("--leave-out", action="store_true", help="drop each query from its own ranking")
+    sub.add_argument("--format", choices=["table", "json"], default="table")
+    sub.add_argument("--plot", metavar="FILE", help="draw the rate against K and by class")
+
+    _labels(
+        command("heatmap", "draw the matrix, ordered by label or by clustering", output="FILE.png"),
+        required=False,
+    )
+
+    command("remove", "drop rows", computes=False).add_argument("keys", nargs="+", metavar="KEY")
+    sub = command("merge", "add other indexes' rows to an index", computes=False)
+    sub.add_argument("others", nargs="+", metavar="OTHER_INDEX")
+    sub.add_argument("-o", "--output", metavar="NEW_INDEX", help="write here, and leave INDEX as it is")
+    command("compact", "rewrite an index without its removed and replaced rows", computes=False)
+    sub = command("relocate", "say where a source's files are now", computes=False)
+    sub.add_argument("source", metavar="SOURCE", help="its label, as gpuret info shows it")
+    sub.add_argument("folder", metavar="FOLDER")
+    command("export", "write keys and features as plain arrays", output="FILE.npz", computes=False)
+
+    sub = command(
+        "tune",
+        "fit a correlogram's thresholds and weights to labelled pictures",
+        index=False,
+        output="FILE.json",
+    )
+    _sources(sub, "gwc, wc or ewc", required=True)
+    _labels(sub)
+    sub.add_argument("--generations", type=int, default=150, metavar="N", help="of the optimiser (150)")
+    sub.add_argument(
+        "--held-out", nargs="+", metavar="SOURCE", help="report on these, not on a third of the sources"
+    )
+
+    sub = command("diagnose", "show how well the models suit a picture", index=False, output="FILE.png")
+    sub.add_argument("image", metavar="IMAGE")
+    sub.add_argument("--level", type=int, default=2, help="the DT-CWT level (2)")
+    _picture_rules(sub, tiles=False)
+
+    sub = command(
+        "info",
+        "describe an index, or this machine's devices, versions and kernels",
+        index=False,
+        computes=False,
+    )
+    sub.add_argument("index", nargs="?", metavar="INDEX")
+    return parser

@@ -1,0 +1,47 @@
+"""Results as text on standard output."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
+from typing import TYPE_CHECKING
+
+from gpuret.hits import Hits
+from gpuret.sheets import write_csv
+
+if TYPE_CHECKING:
+    from gpuret.evaluation.metrics import Figures
+
+
+def visible(text: object) -> str:
+    """Text with control characters spelt out, so that a name cannot steer the terminal."""
+    text = str(text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def print_table(rows: Iterable[Sequence[object]], align: str) -> None:
+    """`align` has < or > for each column."""
+    cells = [list(map(visible, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip())
+
+
+def print_hits(hits: Hits, style: str = "table") -> None:
+    if style == "csv":
+        write_csv(sys.stdout, *hits.table())
+    elif style == "json":
+        results = [
+            {"query": q, "hits": [{"key": key, "distance": d} for key, d in found]} for q, found in hits
+        ]
+        print(json.dumps(results, indent=1))
+    else:
+        for query, found in hits:
+            print(visible(query))
+            rows = [(f"  {rank}", f"{distance:.5g}", key) for rank, (key, distance) in enumerate(found, 1)]
+            print_table([("  rank", "distance", "key"), *rows] if rows else [("  no hits",)], ">><")
+
+
+def print_figures(heading: str, rows: Iterable[tuple[str, "Figures"]]) -> None:
+    lines = [(name, *(f"{value:.2f}" for value in astuple(figures)[:5])) for name, figures in rows]
+    print_table([(heading, "retrieval rate %", "P@10 %", "P@20 %", "mAP %", "mean rank"), *lines], "<>>>>>")

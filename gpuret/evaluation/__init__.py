@@ -1,0 +1,1 @@
+"""Judging methods: labels, retrieval scores, tuning, and the fit of the model to a picture."""

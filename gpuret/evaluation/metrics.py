@@ -1,0 +1,148 @@
+"""Retrieval scores as both papers define them: every row ranks the whole database, with ranks from 1."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuret.errors import require
+from gpuret.evaluation.labels import labels_for
+from gpuret.index import Index
+from gpuret.progress import progress
+from gpuret.search.diffusion import REACH
+from gpuret.search.engine import Engine, Request
+from gpuret.search.matrix import matrix
+from gpuret.tensors import cut, spans, take
+
+_ENTRY_BYTES = 96  # for each entry of a strip that is being ranked
+_CURVE_LIMIT = 2000
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Means over queries. All but the rank are in percent."""
+
+    retrieval_rate: float
+    """The share of a query's class among its first B results, B being the class size. Also called recall."""
+    precision_at_10: float
+    precision_at_20: float
+    mean_average_precision: float
+    mean_rank: float
+
+
+@dataclass(frozen=True)
+class Scores(Figures):
+    queries: int
+    per_class: dict[str, Figures] = field(repr=False)
+    rate_at_k: list[float] = field(repr=False)
+    """Entry K - 1 is the share of a query's class among its first K results."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def query_figures(relevant: Tensor) -> Tensor:
+    """The five figures of each query, (Q, 5), from whether each rank holds a member of its class, (Q, N)."""
+    queries, ranks = relevant.nonzero(as_tuple=True)
+    size = relevant.sum(1)
+    nth = torch.arange(len(ranks), device=ranks.device) - (size.cumsum(0) - size)[queries] + 1
+    ranks = ranks.double() + 1
+    share = 1 / size[queries].double()
+    terms = [
+        100 * share * (ranks <= size[queries]),
+        *(100 / min(n, relevant.shape[1]) * (ranks <= n).double() for n in (10, 20)),
+        100 * share * nth / ranks,
+        share * ranks,
+    ]
+    return ranks.new_zeros((len(relevant), 5)).index_add_(0, queries, torch.stack(terms, 1))
+
+
+def _strips(source: Engine | Tensor, rows: Tensor, rerank: str | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """Query rows and their rankings of the database."""
+    count, engine = len(source), source if isinstance(source, Engine) else None
+    memory = engine.resources.memory if engine else 1 << 30
+    whole = source if isinstance(source, Tensor) else None
+    if engine and 2 * len(rows) > count and 4 * count * count < memory // 8:
+        whole = matrix(engine.scorer())  # symmetry halves the work
+    with progress("ranking", len(rows), "queries") as bar:
+        for span in map(cut, spans(len(rows), min(memory // 4, 1 << 29) // (_ENTRY_BYTES * count))):
+            if whole is not None:
+                distances = whole[rows[span].to(whole.device)]
+                require(not distances.isnan().any(), "the matrix holds NaN")
+            else:
+                assert engine
+                distances = matrix(engine.scorer(take(engine.features, rows[span])), quiet=True)
+            distances, order = distances.sort(dim=1, stable=True)
+            if rerank and engine:
+                device = engine.resources.device
+                near = (part[:, :REACH].to(device) for part in (distances, order))
+                order[:, :REACH] = engine.graph(Request.checked(None, None, None, rerank)).rerank(*near)[1]
+            yield rows[span].to(order.device), order
+            bar.update(len(order))
+
+
+def evaluate(
+    distances: Index | Tensor | np.ndarray,
+    labels: Any,
+    *,
+    leave_out: bool = False,
+    queries: int | None = None,
+    rerank: str | None = None,
+) -> Scores:
+    """Score an (N, N) matrix, or an index without holding its matrix.
+
+    `labels` has a class for each row; for an index it may also be "source", "folder" or a CSV file.
+    `leave_out` drops each query from its own ranking. `queries` scores a fixed random sample of rows.
+    """
+    source: Engine | Tensor
+    if isinstance(distances, Index):
+        source = distances.engine
+        labels = labels_for(distances, labels) if isinstance(labels, str | PathLike) else labels
+    else:
+        source = torch.as_tensor(distances).detach()
+        require(
+            source.ndim == 2 and len(source) == source.shape[1],
+            f"the matrix is {tuple(source.shape)}, not square",
+        )
+        require(
+            rerank is None and not isinstance(labels, str),
+            "rerank and labels by name need an Index, not a matrix",
+        )
+    labels = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    require(len(labels) == len(source) > 0, f"there are {len(labels)} labels for {len(source)} rows")
+    require(queries is None or queries >= 1, f"queries={queries} must be 1 or more")
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+    classes = torch.tensor([numbers[label] for label in labels])
+    sizes = classes.bincount()
+    rows = (sizes[classes] > leave_out).nonzero()[:, 0]
+    require(len(rows), "every class has one member, so no query has anything to find")
+    if queries is not None and queries < len(rows):
+        rows = rows[np.sort(np.random.RandomState(0).choice(len(rows), queries, replace=False))]
+
+    depth = min(len(labels) - leave_out, max(100, min(4 * int(sizes.max()), _CURVE_LIMIT)))
+    totals, curve = (
+        torch.zeros((len(numbers), 5), dtype=torch.float64),
+        torch.zeros(depth, dtype=torch.float64),
+    )
+    for own, order in _strips(source, rows, rerank):
+        if leave_out:
+            order = order[order != own[:, None]].view(len(own), -1)
+        here = classes.to(order.device)
+        relevant = here[order] == here[own, None]
+        totals.index_add_(0, classes[own.cpu()], query_figures(relevant).cpu())
+        curve += (relevant[:, :depth].double() / relevant.sum(1, True)).sum(0).cpu()
+    asked = classes[rows].bincount(minlength=len(numbers))
+    per_class = {
+        str(label): Figures(*(totals[n] / asked[n]).tolist()) for label, n in numbers.items() if asked[n]
+    }
+    overall = Figures(*(totals.sum(0) / len(rows)).tolist())
+    return Scores(
+        **asdict(overall),
+        queries=len(rows),
+        per_class=per_class,
+        rate_at_k=(100 * curve.cumsum(0) / len(rows)).tolist(),
+    )

@@ -1,0 +1,1 @@
+"""Results as pictures: the gallery of hits, and plots."""

@@ -1,0 +1,1 @@
+"""Features -> distances, matrices and neighbours, in blocks. No method is known here by name."""

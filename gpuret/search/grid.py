@@ -1,0 +1,55 @@
+"""Cutting an all-pairs job into numbered blocks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+Block = tuple[range, range]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Blocks of a rows x columns matrix. If `symmetric`, only the diagonal, then the lower triangle."""
+
+    rows: int
+    columns: int
+    height: int
+    width: int
+    symmetric: bool
+
+    def __len__(self) -> int:
+        down, across = -(-self.rows // self.height), -(-self.columns // self.width)
+        return down * (down + 1) // 2 if self.symmetric else down * across
+
+    def __getitem__(self, number: int) -> Block:
+        across = -(-self.columns // self.width)
+        if not self.symmetric:
+            i, j = divmod(number, across)
+        elif number < across:
+            i = j = number
+        else:
+            i = (1 + math.isqrt(1 + 8 * (number - across))) // 2
+            j = number - across - i * (i - 1) // 2
+        return (
+            range(i * self.height, min((i + 1) * self.height, self.rows)),
+            range(j * self.width, min((j + 1) * self.width, self.columns)),
+        )
+
+    def __iter__(self) -> Iterator[Block]:
+        return (self[number] for number in range(len(self)))
+
+    def pairs(self, block: Block | None = None) -> int:
+        """Entries of the whole matrix that a block settles, or all of them."""
+        if block is None:
+            return self.rows * self.columns
+        return len(block[0]) * len(block[1]) * (2 if self.symmetric and block[0] != block[1] else 1)
+
+
+def halves(block: Block, symmetric: bool) -> list[Block]:
+    rows, columns = block
+    top, bottom = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    if symmetric and rows == columns:
+        return [(top, top), (bottom, bottom), (bottom, top)]
+    if len(rows) >= len(columns):
+        return [(top, columns), (bottom, columns)]
+    return [(rows, columns[: len(columns) // 2]), (rows, columns[len(columns) // 2 :])]
