@@ -1,0 +1,92 @@
+"""Zero-mean generalised Gaussians: univariate, and multivariate with a fixed shape."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gpuret.stats.copula import cholesky, invert_lower
+from gpuret.stats.weibull import bounded_exp
+
+MIN_SHAPE, MAX_SHAPE = 0.1, 8.0  # a uniform or constant subband has no finite estimate
+_FLOOR = 1e-4
+
+
+def fit(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Maximum-likelihood shape and log scale along the last axis, for a density ~ exp(-|x / scale|^shape)."""
+    y = x.abs().clamp_min_(_FLOOR).log_()
+    top = y.amax(-1, keepdim=True)
+    below = y.sub_(top)
+    shape = torch.ones_like(top, dtype=torch.float64)
+
+    def powers() -> Tensor:
+        return (below * (shape / math.log(2)).to(x.dtype)).exp2_()
+
+    for _ in range(8):
+        weights = powers()
+        total = weights.mean(-1, keepdim=True).double()
+        first = weights.mul_(below).mean(-1, keepdim=True) / total
+        second = weights.mul_(below).mean(-1, keepdim=True) / total
+        # The likelihood equation times the shape, and its derivative in log shape.
+        value = shape + (1 / shape).digamma() + (shape * total).log() - shape * first
+        slope = shape - (1 / shape).polygamma(1) / shape + 1 - shape * shape * (second - first * first)
+        step = (value / (value - slope).clamp_min(1e-3)).clamp(-0.7, 0.7)
+        shape = (shape * step.exp()).clamp(MIN_SHAPE, MAX_SHAPE)
+    log_scale = top + (shape * powers().mean(-1, keepdim=True)).log() / shape
+    return shape.squeeze(-1), log_scale.squeeze(-1)
+
+
+def symmetric_kl(shape_a: Tensor, log_scale_a: Tensor, shape_b: Tensor, log_scale_b: Tensor) -> Tensor:
+    """(KL(a||b) + KL(b||a)) / 2, elementwise. The normalising constants cancel."""
+
+    def one_way(own: Tensor, other: Tensor, shift: Tensor) -> Tensor:
+        return bounded_exp(
+            ((other + 1) / own).lgamma_().sub_((1 / own).lgamma_()).addcmul_(other, shift)
+        ).sub_(1 / own)
+
+    shift = log_scale_a - log_scale_b
+    return one_way(shape_a, shape_b, shift).add_(one_way(shape_b, shape_a, -shift)).mul_(0.5)
+
+
+def fit_dispersion(x: Tensor, beta: float) -> Tensor:
+    """The maximum-likelihood S of a density ~ exp(-(x^T S^-1 x)^beta / 2), for x (..., m, n)."""
+    dims, count = x.shape[-2:]
+    eye = torch.eye(dims, dtype=torch.float64, device=x.device)
+
+    def regular(matrix: Tensor) -> Tensor:  # stays positive definite in float32
+        return matrix + eye * (1e-6 * matrix + _FLOOR**2)
+
+    dispersion = regular((x.double() @ x.double().mT) / count)
+    for _ in range(6):
+        lower = cholesky(dispersion)
+        white = invert_lower(lower).to(x.dtype) @ x
+        radius = (white * white).sum(-2, keepdim=True).clamp_min_(1e-12)
+        scatter = ((white * radius.pow_(beta - 1)) @ white.mT).double() / count
+        # The fixed point finds the shape of S quickly; its best size has a closed form.
+        size = scatter.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None].clamp_min(1e-30)
+        step = eye + (scatter / size - eye) / max(beta, 1)
+        dispersion = regular(lower @ step @ lower.mT * (beta * size) ** (1 / beta))
+    return dispersion
+
+
+def _largest_root(trace: Tensor, inverse_trace: Tensor) -> Tensor:
+    """The largest of three positive numbers with product 1, from their sum and that of their inverses."""
+    mean = trace / 3
+    spread = (mean * mean - inverse_trace / 3).clamp_min_(1e-30)
+    root = spread.sqrt()
+    cosine = (mean * (mean * mean - inverse_trace / 2) + 0.5).div_(spread.mul_(root)).clamp_(-1, 1)
+    return cosine.acos_().div_(3).cos_().mul_(root).mul_(2).add_(mean)
+
+
+def squared_geodesic(forward: Tensor, backward: Tensor, log_ratio: Tensor, dims: int, beta: float) -> Tensor:
+    """The squared geodesic distance of two dispersions A and B of 1 or 3 dimensions.
+
+    With both scaled to determinant 1, `forward` is trace(A^-1 B) and `backward` trace(B^-1 A).
+    `log_ratio` is log det B - log det A. These fix the eigenvalues of A^-1 B without decomposing it.
+    """
+    squares = log_ratio * log_ratio / dims
+    if dims == 3:
+        top, bottom = _largest_root(forward, backward).log_(), _largest_root(backward, forward).log_()
+        squares += top * top + bottom * bottom + (top - bottom) ** 2
+    h = (dims + 2 * beta) / (4 * (dims + 2))
+    return 2 * h * squares + (h - 0.25) * log_ratio * log_ratio
