@@ -118,6 +118,11 @@ class Index:
         """Label -> folder. A file's key is its source's label and its path within that folder."""
         return dict(self._collection.roots.places)
 
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The black and white values found for deep "integer" and "float" pictures."""
+        return dict(self._collection.manifest.ranges)
+
     @cached_property
     def _order(self) -> tuple[list[str], Tensor]:
         pictures = self._collection.catalog.ordered()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from gpuret.options import check_fields
@@ -95,7 +96,7 @@ class ClosedForm(Metric):
 
     def score(self, a: Features, b: Features) -> Tensor:
         first = next(iter(a.values()))
-        out = first.new_empty((length(a), length(b)))
+        out = first.new_empty((length(a), length(b)), dtype=torch.float32)
         pairs = working_elements(first.device) // max(value.shape[1:].numel() for value in a.values())
         for columns in spans(length(b), max(pairs // 32, pairs // max(1, len(out)))):
             right = {name: value[None] for name, value in take(b, columns).items()}

@@ -117,3 +117,5 @@ def _margins(prepared: Features) -> Features:
 class GaussianCopula(Copula):
     name = "gaussian-copula"
     gaussian = True
+
+    normalize: bool = False

@@ -10,11 +10,15 @@ from gpuret.stats import weibull
 from gpuret.tensors import Features
 
 
+def flat_margins(features: Features) -> Features:
+    return {"shape": features["shape"].flatten(1), "log_scale": features["scale"].flatten(1).log()}
+
+
 class WeibullKL(ClosedForm):
     """The symmetrised KL divergence of Weibull margins, summed over subbands and levels."""
 
     def prepare(self, features: Features) -> Features:
-        return {"shape": features["shape"].flatten(1), "log_scale": features["scale"].flatten(1).log()}
+        return flat_margins(features)
 
     def formula(self, a: Features, b: Features) -> Tensor:
         return weibull.symmetric_kl(a["shape"], a["log_scale"], b["shape"], b["log_scale"]).sum(-1)

@@ -1,0 +1,286 @@
+"""Fitting a correlogram's thresholds and weights to labelled pictures, by CMA-ES.
+
+The pixels are read once, into cumulative joint histograms of finely binned response pairs. The
+correlogram for any thresholds on the bins' edges is then four look-ups for each feature.
+"""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from cmaes import CMA
+from torch import Tensor
+
+from gpuret.device import DeviceLike, Resources, true_float32
+from gpuret.errors import require
+from gpuret.evaluation.labels import labels_for
+from gpuret.evaluation.metrics import Scores, evaluate, query_figures
+from gpuret.images.roots import Roots
+from gpuret.images.sources import Images, items_of
+from gpuret.indexing import counted
+from gpuret.pipeline import describe
+from gpuret.index import Index
+from gpuret.kernels.absolute import absolute_distances
+from gpuret.kernels.correlogram import LEVELS, overlap, ridges
+from gpuret.methods import Method
+from gpuret.methods.correlogram import Correlogram, flat_centred, frequencies
+from gpuret.progress import log, progress
+from gpuret.settings import Settings, given_values
+from gpuret.tensors import Features, allocate, take
+
+EDGES = tuple(float(f"{0.04 * 1.2**i:.3g}") for i in range(43))
+MAX_ROWS = 2000  # fitted, and as many held out: a fitness costs the square of it
+POPULATION = 20
+_BINS = len(EDGES) + 1
+_EDGES_PER_UNIT = 3.0  # of the optimiser's coordinates, in which weights change by e
+_WEIGHT_PENALTY = 0.3
+
+
+@dataclass(frozen=True)
+class Tuning:
+    method: Correlogram
+    """The tuned method, ready for Index.build."""
+    before: Scores
+    after: Scores
+    """Both on pictures that were not fitted."""
+    fitted: int
+
+    def as_dict(self) -> dict[str, Any]:
+        def brief(scores: Scores) -> dict[str, float]:
+            return {
+                name: round(value, 2)
+                for name, value in asdict(scores).items()
+                if isinstance(value, int | float)
+            }
+
+        report = {
+            "fitted": self.fitted,
+            "held_out_before": brief(self.before),
+            "held_out_after": brief(self.after),
+        }
+        return {"method": self.method.name, "report": report, "options": asdict(self.method)}
+
+
+@dataclass(frozen=True)
+class _Histograms(Method):
+    """Features from which any thresholds' counts can be read: how many values, and pairs, lie below each edge."""
+
+    name = "histograms"
+    gray = True
+    of: Any = None
+
+    @property
+    def min_side(self) -> int:
+        return int(self.of.min_side)
+
+    def extract(self, pixels: Tensor) -> Features:
+        edges, tables = pixels.new_tensor(EDGES), []
+        owner = torch.arange(len(pixels), device=pixels.device).repeat_interleave(pixels.shape[1])[
+            :, None, None
+        ]
+        for _, response, geometry in self.of.subbands(flat_centred(pixels)):
+            bins = torch.bucketize(ridges(response, geometry.across).contiguous(), edges, out_int32=True)
+            first = (bins + (owner * _BINS).int()) * _BINS
+            for offset in ((0, 0), *geometry.partners):
+                cells = (overlap(first, offset)[0] + overlap(bins, offset)[1]).flatten()
+                tables.append(cells.bincount(minlength=len(pixels) * _BINS**2).view(-1, _BINS, _BINS))
+        return {"below": torch.stack(tables, 1).cumsum(2).cumsum(3).int()}
+
+    def score(self, a: Features, b: Features) -> Tensor:
+        raise TypeError("histograms are read, not compared")
+
+
+class _Sample:
+    """Labelled pictures' histograms on the device."""
+
+    def __init__(self, method: Correlogram, below: Tensor, labels: list[Any]) -> None:
+        self.method = method
+        self.below = below.unflatten(1, (method.scales, -1)).permute(1, 3, 4, 0, 2).contiguous()
+        classes = torch.tensor(np.unique(list(map(str, labels)), return_inverse=True)[1], device=below.device)
+        self.same = classes[:, None] == classes
+
+    def distances(self, edges: np.ndarray, weights: np.ndarray) -> Tensor:
+        """For thresholds EDGES[edges], (scales, LEVELS)."""
+        low = torch.tensor(edges, device=self.below.device)
+        high = torch.cat([low[:, 1:], torch.full_like(low[:, :1], _BINS - 1)], 1)
+        scale, below = torch.arange(len(low), device=low.device)[:, None], self.below
+        counts = (
+            below[scale, high, high]
+            - below[scale, high, low]
+            - below[scale, low, high]
+            + below[scale, low, low]
+        )
+        features = frequencies(counts.permute(2, 0, 3, 1).unflatten(2, (self.method.directions, -1))).flatten(
+            1
+        )
+        return absolute_distances(features, features, features.new_tensor(weights), self.method.relative)
+
+    def fitness(self, edges: np.ndarray, weights: np.ndarray) -> Tensor:
+        """Mean average precision, with some weight on the first ten results."""
+        figures = query_figures(
+            self.same.gather(1, self.distances(edges, weights).argsort(dim=1, stable=True))
+        )
+        return (figures[:, 3] + 0.25 * figures[:, 1]).mean()
+
+
+class _Space:
+    """The optimiser's coordinates: moves of the thresholds, and log factors on the weights.
+
+    A weight's factor is the product of one for its direction, one for its level and one for its distance,
+    all within its scale. That leaves few enough unknowns to be fitted to hundreds of pictures.
+    """
+
+    def __init__(self, start: Correlogram) -> None:
+        self.start = start
+        self.edges = np.interp(np.log(start.thresholds or ()), np.log(EDGES), range(len(EDGES))).reshape(
+            -1, LEVELS
+        )
+        self.widths = [LEVELS, *start.shape[1:]] if start.relative else [LEVELS]
+        self.size = start.scales * sum(self.widths)
+
+    def decode(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        """Edges, weights, and a penalty on straying weights."""
+        moves, *factors = np.split(point.reshape(self.start.scales, -1), np.cumsum(self.widths)[:-1], axis=1)
+        order = np.arange(LEVELS)
+        edges = np.sort(np.rint(self.edges + _EDGES_PER_UNIT * moves).astype(np.int64)) - order
+        edges = np.maximum.accumulate(edges.clip(0, len(EDGES) - LEVELS), axis=1) + order
+        weights = np.reshape(self.start.weights or (), self.start.shape)
+        if not factors:
+            return edges, weights.ravel(), 0.0
+        direction, level, distance = factors
+        weights = weights * np.exp(
+            direction[:, :, None, None] + level[:, None, :, None] + distance[:, None, None]
+        )
+        return (
+            edges,
+            weights.ravel() / weights.mean(),
+            _WEIGHT_PENALTY * float(np.mean(np.hstack(factors) ** 2)),
+        )
+
+
+def _optimise(sample: _Sample, space: _Space, generations: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    optimiser = CMA(np.zeros(space.size), sigma=0.5, population_size=POPULATION, seed=seed)
+    with progress("tuning", generations, "generations") as bar:
+        for _ in range(generations):
+            points = [optimiser.ask() for _ in range(POPULATION)]
+            decoded = [space.decode(point) for point in points]
+            fitness = torch.stack([sample.fitness(edges, weights) for edges, weights, _ in decoded]).tolist()
+            optimiser.tell([(point, d[2] - value) for point, d, value in zip(points, decoded, fitness)])
+            bar.update()
+    return space.decode(optimiser.mean)[:2]
+
+
+def _split(labels: list[Any], groups: list[str], limit: int) -> tuple[list[int], list[int]]:
+    """Rows to fit and rows to hold out: about every third, with a picture's tiles on one side.
+
+    A class cut from a single picture goes to one side whole.
+    """
+    classes: dict[Any, dict[str, list[int]]] = {}
+    for row, (label, group) in enumerate(zip(labels, groups)):
+        classes.setdefault(label, {}).setdefault(group, []).append(row)
+    sides: tuple[list[int], list[int]] = ([], [])
+    for number, pictures in enumerate(classes.values()):
+        for i, rows in enumerate(pictures.values()):
+            sides[(number if len(pictures) < 6 else i) % 3 == 1].extend(rows)
+    return _at_most(sides[0], limit), _at_most(sides[1], limit)
+
+
+def _at_most(rows: list[int], limit: int) -> list[int]:
+    if len(rows) <= limit:
+        return rows
+    log.info("using %d of %d rows", limit, len(rows))
+    return sorted(np.random.RandomState(0).choice(rows, limit, replace=False).tolist())
+
+
+def tune(
+    images: Images,
+    labels: Any,
+    method: str | Method = "gwc",
+    *,
+    held_out: Images = None,
+    held_out_labels: Any = None,
+    generations: int = 150,
+    seed: int = 0,
+    device: DeviceLike = "auto",
+    memory: int | str | None = None,
+    **rules: Any,
+) -> Tuning:
+    """Tune `gwc`, `ewc` or `wc`, starting from the options given.
+
+    `labels` is "source", "folder", a CSV file, or a class for each row. A third of the pictures are kept
+    back for the report, unless `held_out` gives others. The images are read twice, so not from an iterator.
+    """
+    settings = Settings.from_values(given_values(rules | {"method": method}))
+    start, resources = settings.method, Resources.choose(device, memory)
+    require(isinstance(start, Correlogram), f"{start.name} has nothing to tune; use gwc, ewc or wc")
+    require(generations >= 1, f"generations={generations} must be 1 or more")
+    assert isinstance(start, Correlogram)
+    options: dict[str, Any] = {
+        **asdict(settings.rules),
+        "device": resources.device,
+        "memory": resources.memory,
+    }
+    row_bytes = 4 * _BINS**2 * math.prod(start.shape[:2]) * (1 + len(start.distances))
+    limit = min(MAX_ROWS, max(32, resources.memory // (3 * row_bytes)))
+
+    def labelled(source: Images, classes: Any) -> tuple[Index, list[Any]]:
+        index = Index.build(source, start, **options)
+        found = (
+            labels_for(index, classes)
+            if isinstance(classes, str | PathLike)
+            else list(np.asarray(classes).tolist())
+        )
+        require(len(found) == len(index), f"there are {len(found)} labels for {len(index)} rows")
+        return index, found
+
+    def reread(index: Index, source: Images, how: Method, rows: list[int]) -> Features:
+        """Some rows of an index again, under another method. Other rows' features are dropped as they come."""
+        wanted, names = (
+            {index.keys[row]: i for i, row in enumerate(rows)},
+            set(map(index.pictures.__getitem__, rows)),
+        )
+        items = (
+            item
+            for item in items_of(source, Roots(), banded=bool(settings.rules.bands))
+            if item.name in names
+        )
+        out: Features = {}
+        for chunk in describe(
+            counted(items, len(names)), replace(settings, method=how), index.ranges, resources
+        ):
+            keys = [picture.name + tile for picture in chunk.pictures for tile in picture.tiles]
+            out = out or allocate(chunk.features, len(rows), resources.device)
+            for row, key in enumerate(keys):
+                for name in out if key in wanted else ():
+                    out[name][wanted[key]] = chunk.features[name][row]
+                wanted.pop(key, None)
+        require(
+            not wanted, "the images changed during tuning, or came from an iterator; give paths or a list"
+        )
+        return out
+
+    index, classes = labelled(images, labels)
+    if held_out is None:
+        rows, test_rows = _split(classes, index.pictures, limit)
+        test, test_classes = index, classes
+    else:
+        test, test_classes = labelled(held_out, labels if held_out_labels is None else held_out_labels)
+        rows, test_rows = (_at_most(list(range(len(one))), limit) for one in (index, test))
+    parts = [classes[row] for row in rows], [test_classes[row] for row in test_rows]
+    enough = all(1 < len(set(part)) < len(part) for part in parts)
+    require(
+        enough, "tuning needs two classes with several pictures each, both to fit and to hold out; label more"
+    )
+    with true_float32():
+        below = reread(index, images, _Histograms(start), rows)["below"]
+        edges, weights = _optimise(_Sample(start, below, parts[0]), _Space(start), generations, seed)
+        del below
+        thresholds = tuple(EDGES[edge] for edge in edges.ravel())
+        tuned = replace(start, thresholds=thresholds, weights=tuple(float(f"{w:.4g}") for w in weights))
+        features = take(test.features, torch.tensor(test_rows))
+        before = evaluate(start.score(features, features), parts[1])
+        features = reread(test, images if held_out is None else held_out, tuned, test_rows)
+        return Tuning(tuned, before, evaluate(tuned.score(features, features), parts[1]), len(rows))

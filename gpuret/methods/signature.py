@@ -1,0 +1,124 @@
+"""A short vector of wavelet and colour statistics, calibrated on the collection without labels.
+
+Quadrants of one picture show how a single texture varies. Whitening by that variation, and keeping the
+principal axes, leaves the directions in which the collection's textures differ from each other.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import torch
+from msgspec import Meta
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from gpuret.methods.base import Calibrated
+from gpuret.methods.signature_statistics import statistics
+from gpuret.tensors import Features, cut, spans, working_elements
+
+ANGLES = 6  # over half a turn, which is all that the statistics can tell apart
+_SLACK = 4e-6  # above the float32 error of a squared distance between vectors no longer than 1
+_SOFT_LENGTH = 1.0
+
+
+def _contrasts(four: Tensor) -> Tensor:
+    """(B, 4, D) -> (B, 3, D): the same scatter about their own mean, in one row fewer."""
+    a, b, c, d = four.unbind(1)
+    return torch.stack([a + b - c - d, a - b + c - d, a - b - c + d], 1) / 2
+
+
+def rotated(pixels: Tensor, angle: float) -> Tensor:
+    """(..., C, H, W) turned about its centre, with the corners filled by reflection."""
+    height, width = pixels.shape[-2:]
+    y, x = (torch.arange(n, dtype=pixels.dtype, device=pixels.device) * 2 + 1 - n for n in (height, width))
+    cos, sin = math.cos(angle), math.sin(angle)
+    grid = torch.stack([(x * cos - y[:, None] * sin) / width, (x * sin + y[:, None] * cos) / height], -1)
+    flat = pixels.flatten(0, -4)
+    return grid_sample(flat, grid.expand(len(flat), -1, -1, -1), "bicubic", "reflection", False).view(
+        pixels.shape
+    )
+
+
+@dataclass(frozen=True)
+class Signature(Calibrated):
+    name = "signature"
+    resolution = 0.05
+    block_side = 2048
+    calibration_rows = 8192
+
+    dims: Annotated[int, Meta(ge=2, le=128)] = 64
+    any_angle: bool = False
+    """Average the statistics over rotations, for collections whose pictures have no upright."""
+
+    @property
+    def min_side(self) -> int:
+        return 32
+
+    def extract(self, pixels: Tensor) -> Features:
+        upright = statistics(pixels)
+        whole, deviations = upright[:, 0], _contrasts(upright[:, 1:])
+        if self.any_angle:
+            turns = [statistics(rotated(pixels, i * math.pi / ANGLES))[:, 0] for i in range(1, ANGLES)]
+            views = torch.stack([whole, *turns], 1)
+            whole = views.mean(1)
+            # Turned and unturned views differ by resampling too, which the calibration learns to ignore.
+            deviations = torch.cat([deviations, views - whole[:, None]], 1)
+        return {"statistics": whole.contiguous(), "deviations": deviations.clamp(-6e4, 6e4).half()}
+
+    def calibrate(self, sample: Iterable[Features]) -> Features:
+        wholes, scatters, count = [], [], 0
+        for batch in sample:
+            deviations = batch["deviations"].flatten(0, 1).double()
+            wholes.append(batch["statistics"].double())
+            scatters = [deviations.T @ deviations + sum(scatters)]
+            count += len(deviations)
+        x, within = torch.cat(wholes), scatters[0] / count
+        size, variances = len(within), within.diagonal()
+        # Few pictures say little about correlations, so lean on the diagonal the more.
+        shrinkage = max(0.005, size / (size + 40 * count))
+        within = (1 - shrinkage) * within + torch.diag(shrinkage * variances + 1e-4 * variances.mean() + 1e-8)
+        lower, mean = torch.linalg.cholesky(within), x.mean(0)
+        white = torch.linalg.solve_triangular(lower, (x - mean).T, upper=False)
+        # With fewer pictures than axes, faint fixed directions take the rest, so that new queries stay apart.
+        spare = torch.from_numpy(np.random.RandomState(0).standard_normal((size, self.dims))) * 1e-5
+        axes = (
+            torch.linalg.eigh(white @ white.T / len(x) + spare @ spare.T)
+            .eigenvectors[:, -self.dims :]
+            .flip(1)
+        )
+        axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
+        return {
+            "mean": mean,
+            "projection": torch.linalg.solve_triangular(lower.T, axes, upper=True).contiguous(),
+        }
+
+    def project(self, statistics: Features, calibration: Features) -> Features:
+        y = (statistics["statistics"] - calibration["mean"]) @ calibration["projection"]
+        # Unit length, except next to the collection's mean, where a direction would be noise.
+        return {"vector": (y * ((y * y).sum(1, keepdim=True) + _SOFT_LENGTH).rsqrt()).float()}
+
+    def prepare(self, features: Features) -> Features:
+        x = features["vector"]
+        squared = (x * x).sum(1, keepdim=True)
+        return {"padded": torch.cat([x, squared, torch.ones_like(squared)], 1)}
+
+    def _squares(self, a: Features, b: Features, slack: float) -> Tensor:
+        x, squared, one = a["padded"].split([self.dims, 1, 1], 1)
+        return torch.cat([-2 * x, one, squared - slack], 1) @ b["padded"].T
+
+    def screen(self, a: Features, b: Features) -> Tensor:
+        return self._squares(a, b, _SLACK)
+
+    def score(self, a: Features, b: Features) -> Tensor:
+        return self._squares(a, b, 0).clamp_min_(0).sqrt_()
+
+    def score_pairs(self, a: Features, b: Features, rows: Tensor, columns: Tensor) -> Tensor:
+        left, right = a["padded"], b["padded"]
+        out = left.new_empty(len(rows))
+        for span in map(cut, spans(len(rows), working_elements(out.device) // self.dims)):
+            difference = left.index_select(0, rows[span]).sub_(right.index_select(0, columns[span]))
+            out[span] = torch.linalg.vector_norm(difference[:, : self.dims], dim=1)
+        return out
