@@ -26,6 +26,9 @@ class Resources:
     @classmethod
     def choose(cls, device: DeviceLike = "auto", memory: int | str | None = None) -> "Resources":
         where = resolve_device(device)
+        # Once glibc has seen a block this large freed, it reuses smaller ones instead of mapping fresh
+        # pages for each (M_MMAP_THRESHOLD in mallopt(3)). The block is never touched.
+        torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
         if memory is not None:
             return cls(where, parse_size(memory))
         free = free_memory(where)

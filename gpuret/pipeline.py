@@ -1,9 +1,10 @@
 """Items -> features: pieces of one shape are batched for the device while later files decode."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from sys import intern
 from typing import NamedTuple
 
@@ -57,68 +58,80 @@ def settle_ranges(items: Iterable[Item], settings: Settings, ranges: dict[str, R
     return items
 
 
+class _Piece(NamedTuple):
+    area: int
+    row: int
+    block: Block
+    encoding: Encoding
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Pieces of one kind can be stacked."""
+        return self.block.shape, self.block.dtype, self.block.device, self.encoding
+
+
 class _Batcher:
-    """Collects pieces by shape and extracts a batch whenever it is full."""
+    """Collects pieces by shape and extracts a batch whenever one is full."""
 
     def __init__(self, settings: Settings, resources: Resources) -> None:
         self.settings, self.device = settings, resources.device
         # On a CPU a batch should stay near the cache; on a GPU it should hide the launches.
         ideal = 1 << 26 if self.device.type == "cuda" else 1 << 20
         self.batch_pixels = min(ideal, resources.memory // BYTES_PER_PIXEL)
-        self.waiting: dict[tuple[object, ...], tuple[Encoding, list[int], list[Block]]] = {}
+        self.waiting: dict[tuple[object, ...], list[_Piece]] = {}
         self.waiting_pixels = self.count = self.bytes = 0
         self.rows: list[int] = []
         self.results: list[Features] = []
 
     def add(self, block: Block, encoding: Encoding) -> None:
-        key = (block.shape, block.dtype, block.device, encoding)
-        _, rows, blocks = self.waiting.setdefault(key, (encoding, [], []))
-        rows.append(self.count)
-        blocks.append(block)
+        piece = _Piece(math.prod(block.shape[:3]), self.count, block, encoding)
+        alike = self.waiting.setdefault(kind := piece.kind, [])
+        alike.append(piece)
         self.count += 1
-        self.waiting_pixels += (area := _area(block))
-        if (len(blocks) + 1) * area > self.batch_pixels:
-            self._run(key)
+        self.waiting_pixels += piece.area
+        if (len(alike) + 1) * piece.area > self.batch_pixels:
+            self._run([kind])
         elif self.waiting_pixels > 4 * self.batch_pixels:
-            self._run(max(self.waiting, key=lambda k: len(self.waiting[k][2]) * _area(self.waiting[k][2][0])))
+            self._run(list(self.waiting))
 
-    def _run(self, key: tuple[object, ...]) -> None:
-        encoding, rows, blocks = self.waiting.pop(key)
-        self.waiting_pixels -= len(blocks) * _area(blocks[0])
-        self.rows += rows
-        while blocks:
-            batch = blocks[: max(1, self.batch_pixels // _area(blocks[0]))]
+    def _run(self, kinds: list[tuple[object, ...]]) -> None:
+        """Extract the waiting pieces of some kinds, those of like area together."""
+        groups = sorted(map(self.waiting.pop, kinds), key=lambda group: -group[0].area)
+        queue = list(chain.from_iterable(groups))
+        while queue:
+            batch = queue[: max(1, self.batch_pixels // queue[0].area)]
             try:
-                self.results.append(self._extract(batch, encoding))
+                self.results.append(self._extract(batch))
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise
-                self.batch_pixels = len(batch) // 2 * _area(batch[0])
-            else:
-                self.bytes += len(batch) * row_bytes(self.results[-1])
-                del blocks[: len(batch)]
+                self.batch_pixels = len(batch) // 2 * batch[0].area
+                continue
+            self.rows += [piece.row for piece in batch]
+            self.waiting_pixels -= sum(piece.area for piece in batch)
+            self.bytes += len(batch) * row_bytes(self.results[-1])
+            del queue[: len(batch)]
 
-    def _extract(self, blocks: list[Block], encoding: Encoding) -> Features:
+    def _extract(self, batch: list[_Piece]) -> Features:
+        stacks, peaks = [], []
         with true_float32():
-            pixels = to_levels(blocks, encoding, self.device)
-            peak = pixels.new_zeros(len(pixels))
-            if not str(blocks[0].dtype).endswith("uint8"):
-                peak = pixels.abs().flatten(1).amax(1)
-                pixels.nan_to_num_().clamp_(-_LARGEST_LEVEL, _LARGEST_LEVEL)
-            return self.settings.method.extract(with_channels(pixels, self.settings.gray)) | {"peak": peak}
+            for _, group in groupby(batch, lambda piece: piece.kind):
+                alike = list(group)
+                pixels = to_levels([piece.block for piece in alike], alike[0].encoding, self.device)
+                if str(alike[0].block.dtype).endswith("uint8"):
+                    peaks.append(pixels.new_zeros(len(pixels)))
+                else:
+                    peaks.append(pixels.abs().flatten(1).amax(1))
+                    pixels.nan_to_num_().clamp_(-_LARGEST_LEVEL, _LARGEST_LEVEL)
+                stacks.append(with_channels(pixels, self.settings.gray))
+            return self.settings.method.extract_mixed(stacks) | {"peak": torch.cat(peaks)}
 
     def drain(self) -> Features:
         """The features of all pieces since the last drain, in the order they were added."""
-        for key in list(self.waiting):
-            self._run(key)
+        self._run(list(self.waiting))
         features = take(join(self.results), torch.tensor(self.rows, dtype=torch.int64).argsort())
         self.rows, self.results, self.count, self.bytes = [], [], 0, 0
         return features
-
-
-def _area(block: Block) -> int:
-    windows, height, width, _ = block.shape
-    return windows * height * width
 
 
 def _cut(loaded: Loaded, settings: Settings, query: bool, batcher: _Batcher) -> Described:

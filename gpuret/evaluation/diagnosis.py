@@ -1,6 +1,7 @@
 """How well Weibull margins and each copula describe one picture's DT-CWT magnitudes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,15 +119,15 @@ def _clayton(log_u: Tensor) -> CopulaFit:
 def compare_copulas(z: Tensor, model: Features) -> dict[str, CopulaFit]:
     """For standardised margins (1, p, n) and their fitted t copula. The shared margins' terms are left out."""
     dims, count = z.shape[1:]
-    pairs = dims * (dims - 1) // 2
+    pairs, sample = dims * (dims - 1) // 2, copula.Sample(z)
 
     def elliptical(correlation: Tensor, dof: Tensor | None) -> float:
-        return count * float(copula.log_density(copula.cholesky(correlation), copula.scores(z, dof), dof))
+        return float(copula.log_likelihood(copula.cholesky(correlation), sample.scores(dof)))
 
     hazard = z[0].double().clamp(student.Z_LOW, student.Z_HIGH).exp()
     return {
         "t": CopulaFit(elliptical(model["correlation"], model["dof"]), pairs + 1, count),
-        "Gaussian": CopulaFit(elliptical(copula.fit_gaussian(z), None), pairs, count),
+        "Gaussian": CopulaFit(elliptical(copula.fit_gaussian(sample), None), pairs, count),
         "Clayton": _clayton((-(-hazard).expm1()).log()),
         "survival Clayton": _clayton(-hazard),
     }
@@ -134,8 +135,8 @@ def compare_copulas(z: Tensor, model: Features) -> dict[str, CopulaFit]:
 
 @dataclass(frozen=True)
 class _Magnitudes(Copula):
-    def extract(self, pixels: Tensor) -> Features:
-        return {"logs": self.log_magnitudes(pixels)[0]}
+    def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
+        return {"logs": self.log_magnitudes(stacks[0])[0]}
 
 
 def diagnose(

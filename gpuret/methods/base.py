@@ -1,7 +1,7 @@
 """What the engine asks of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpuret.options import check_fields
-from gpuret.tensors import Features, cut, length, spans, take, working_elements
+from gpuret.tensors import Features, cut, join, length, spans, take, working_elements
 
 
 class Metric(ABC):
@@ -68,6 +68,10 @@ class Method(Metric):
 
         There is one window unless the picture is very large; statistics are pooled over the windows.
         """
+
+    def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
+        """The same for batches of different sizes. Override it if they can share some of the work."""
+        return join([self.extract(pixels) for pixels in stacks])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Weibull margins joined by a t or Gaussian copula, compared by Monte-Carlo KL (Kwitt and Uhl 2009)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -15,7 +16,7 @@ from gpuret.methods.subbands import SubbandModel
 from gpuret.methods.weibull import WeibullKL
 from gpuret.stats import copula, student, weibull
 from gpuret.stats.points import base_points
-from gpuret.tensors import Features
+from gpuret.tensors import Features, join
 
 _MARGINS = WeibullKL()
 
@@ -41,17 +42,23 @@ class Copula(SubbandModel):
         require(enough, f"samples={self.samples} is too few to whiten Sobol points; use at least 32")
 
     def extract(self, pixels: Tensor) -> Features:
-        return self.stack([self.fit(y) for y in self.log_magnitudes(pixels)])
+        return self.extract_mixed([pixels])
 
-    def fit(self, y: Tensor) -> Features:
-        """Inference from margins, for log magnitudes (B, p, n)."""
-        shape, log_scale = weibull.fit(y)
-        z = (y - log_scale.to(y.dtype)[..., None]).mul_(shape.to(y.dtype)[..., None])
-        margins = {"shape": shape, "scale": log_scale.exp()}
+    def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
+        return self.stack([self.fit(*level) for level in zip(*map(self.log_magnitudes, stacks))])
+
+    def fit(self, *batches: Tensor) -> Features:
+        """Inference from margins, for batches of log magnitudes (B, p, n) whose n may differ."""
+        margins, standardised = [], []
+        for y in batches:
+            shape, log_scale = weibull.fit(y)
+            margins.append({"shape": shape, "scale": log_scale.exp()})
+            standardised.append((y - log_scale.to(y.dtype)[..., None]).mul_(shape.to(y.dtype)[..., None]))
+        sample = copula.Sample(*standardised)
         if self.gaussian:
-            return margins | {"correlation": copula.fit_gaussian(z)}
-        correlation, dof = copula.fit_student(z)
-        return margins | {"correlation": correlation, "dof": dof}
+            return join(margins) | {"correlation": copula.fit_gaussian(sample)}
+        correlation, dof = copula.fit_student(sample)
+        return join(margins) | {"correlation": correlation, "dof": dof}
 
     def draw(self, model: Features) -> Tensor:
         """Log samples (N, p, samples) of one level's models."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gpuret.errors import require
 from gpuret.kernels.absolute import absolute_distances
-from gpuret.kernels.correlogram import LEVELS, Geometry, Offset, level_counts
+from gpuret.kernels.correlogram import LEVELS, TIE, Geometry, Offset, level_counts
 from gpuret.methods.base import Method
 from gpuret.tensors import Features
 from gpuret.transforms.dwt import dwt, wavelet_filters
@@ -180,7 +180,8 @@ class EWC(Correlogram):
 
     def subbands(self, x: Tensor) -> Iterator[Subband]:
         for scale in range(self.scales):
-            magnitudes = dwt(x, self.wavelet, scale + 1).abs_().div_(2**scale)
+            # Whole-number pixels often land exactly on a round threshold; rounding must not decide those.
+            magnitudes = dwt(x, self.wavelet, scale + 1).abs_().div_(2**scale).sub_(TIE)
             yield scale, magnitudes[:, 0], Geometry(None, tuple((0, k) for k in self.distances))
             yield scale, magnitudes[:, 1], Geometry(None, tuple((k, 0) for k in self.distances))
 

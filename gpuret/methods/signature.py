@@ -98,7 +98,9 @@ class Signature(Calibrated):
     def project(self, statistics: Features, calibration: Features) -> Features:
         y = (statistics["statistics"] - calibration["mean"]) @ calibration["projection"]
         # Unit length, except next to the collection's mean, where a direction would be noise.
-        return {"vector": (y * ((y * y).sum(1, keepdim=True) + _SOFT_LENGTH).rsqrt()).float()}
+        y *= ((y * y).sum(1, keepdim=True) + _SOFT_LENGTH).rsqrt()
+        # Float32's step near 1, on every axis: copies then agree to the bit even where a value is all noise.
+        return {"vector": y.mul_(2**24).round_().div_(2**24).float()}
 
     def prepare(self, features: Features) -> Features:
         x = features["vector"]

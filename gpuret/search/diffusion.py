@@ -10,11 +10,12 @@ from torch import Tensor
 from gpuret.search.neighbours import columns_of, distances_of, encode
 from gpuret.tensors import cut, spans, working_elements
 
-DEGREE = 10
+DEGREE = 12
 REACH = 1000
-ALPHA = 0.9
-ONE_WAY = 0.05  # the weight of an edge that is not mutual
-STEPS = 24
+ALPHA = 0.97
+ONE_WAY = 0.01  # the weight of an edge that is not mutual
+STEPS = 32
+SHARPNESS = 3.0  # how fast the seed falls off over a query's nearest rows
 
 
 def _affinity(distances: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ class Diffusion:
         residual = torch.zeros_like(distances)
         scale = _local_scale(near[:, 1:])[:, None]
         residual[:, : DEGREE + 1] = (
-            (-SHARP * (near * near - near[:, :1] ** 2) / (scale * scale)).exp().nan_to_num_(1)
+            (-SHARPNESS * (near * near - near[:, :1] ** 2) / (scale * scale)).exp().nan_to_num_(1)
         )
         f, direction, size = torch.zeros_like(residual), residual, (residual * residual).sum(1, True)
         for _ in range(STEPS):
@@ -82,9 +83,6 @@ class Diffusion:
             size, before = (residual * residual).sum(1, True), size
             direction = residual + size / before.clamp_min(1e-30) * direction
         return f
-
-
-SHARP = 3.0
 
 
 def _local_scale(distances: Tensor) -> Tensor:

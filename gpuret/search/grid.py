@@ -1,6 +1,5 @@
 """Cutting an all-pairs job into numbered blocks."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +8,10 @@ Block = tuple[range, range]
 
 @dataclass(frozen=True)
 class Grid:
-    """Blocks of a rows x columns matrix. If `symmetric`, only the diagonal, then the lower triangle."""
+    """Blocks of a rows x columns matrix.
+
+    If `symmetric`, only the lower triangle, by wrapped diagonals: all rows' running bests then tighten together.
+    """
 
     rows: int
     columns: int
@@ -23,13 +25,9 @@ class Grid:
 
     def __getitem__(self, number: int) -> Block:
         across = -(-self.columns // self.width)
-        if not self.symmetric:
-            i, j = divmod(number, across)
-        elif number < across:
-            i = j = number
-        else:
-            i = (1 + math.isqrt(1 + 8 * (number - across))) // 2
-            j = number - across - i * (i - 1) // 2
+        i, j = divmod(number, across)
+        if self.symmetric:
+            j, i = sorted((j, (i + j) % across))
         return (
             range(i * self.height, min((i + 1) * self.height, self.rows)),
             range(j * self.width, min((j + 1) * self.width, self.columns)),

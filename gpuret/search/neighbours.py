@@ -17,7 +17,7 @@ from gpuret.search.scoring import Scorer
 from gpuret.tensors import cut, spans
 
 EMPTY = 0x7F800000 << 32 | 0xFFFFFFFF  # an infinite distance
-_GROUP = 16
+_GROUP = 32
 
 
 class Found(NamedTuple):
@@ -52,7 +52,7 @@ def concatenate(parts: list[Found]) -> Found:
 def _at_most(values: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
     """Where values[i, j] <= limits[i]. One fast pass of group minima rules most entries out."""
     count, width = values.shape
-    if width % _GROUP or width < 16 * _GROUP:
+    if width % _GROUP or width < 8 * _GROUP:
         return (values <= limits[:, None]).nonzero(as_tuple=True)  # type: ignore[return-value]
     groups = width // _GROUP
     # Reduce over a strided axis, so that the pass is vectorised along the contiguous one.

@@ -30,6 +30,8 @@ from gpuret.search.scoring import Scorer
 from gpuret.team import Team
 from gpuret.tensors import cut, spans
 
+CHECKPOINT_SECONDS = 1
+CHECKPOINT_RATIO = 10  # work for at least this many times as long as saving took
 _OWN_FILES = ("lock", "job.json", "matrix", "done")
 
 
@@ -77,16 +79,16 @@ def _workplace(output: Path, job: str, grid: Grid, team: Team) -> Iterator[tuple
 
 
 class _Checkpoints:
-    """Calls `save` with the units finished so far, often, but for a tenth of the time at most."""
+    """Calls `save` with the units finished so far, as often as is cheap."""
 
     def __init__(self, save: Callable[[list[int]], None]) -> None:
-        self.save, self.units, self.due = save, list[int](), time.monotonic() + 1
+        self.save, self.units, self.due = save, list[int](), time.monotonic() + CHECKPOINT_SECONDS
 
     def done(self, unit: int) -> None:
         self.units.append(unit)
         if (began := time.monotonic()) > self.due:
             self.save(self.units)
-            self.due = (now := time.monotonic()) + max(1, 10 * (now - began))
+            self.due = (now := time.monotonic()) + max(CHECKPOINT_SECONDS, CHECKPOINT_RATIO * (now - began))
 
 
 def _remaining(done: np.ndarray, team: Team) -> Iterator[int]:

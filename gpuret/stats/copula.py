@@ -3,12 +3,44 @@
 Every step count is fixed, so a batch needs no host synchronisation and no image affects another.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpuret.stats import student
+from gpuret.tensors import Workspace
 
 RIDGE = 4e-7  # keeps a singular correlation positive definite after rounding to float32
+
+
+class Scores(NamedTuple):
+    t: Tensor  # (B, p, n)
+    dof: Tensor | None  # (B,), or None for the Gaussian copula
+    counts: Tensor  # (B,)
+
+
+class Sample:
+    """Batches of standardised margins whose n may differ.
+
+    Shorter ones are padded with scores of exactly 0, which add nothing to any sum of the fit.
+    """
+
+    def __init__(self, *batches: Tensor) -> None:
+        longest = max(z.shape[2] for z in batches)
+        self.counts = torch.cat([z.new_full((len(z),), z.shape[2], dtype=torch.float64) for z in batches])
+        z, self._real = batches[0], None
+        if len(batches) > 1:
+            z = torch.cat([pad(z, (0, longest - z.shape[2])) for z in batches])
+            self._real = (torch.arange(longest, device=z.device) < self.counts[:, None, None]).to(z.dtype)
+        self._cell, self._fraction = student.locate_z(z)
+        self._work = Workspace()
+
+    def scores(self, dof: Tensor | None) -> Scores:
+        """Valid until the next call."""
+        t = student.look_up(student.score_table(dof, self._fraction), self._cell, self._fraction, self._work)
+        return Scores(t if self._real is None else t.mul_(self._real), dof, self.counts)
 
 
 def _eye(like: Tensor) -> Tensor:
@@ -38,22 +70,22 @@ def _first_factor(t: Tensor) -> Tensor:
     return cholesky(_unit_diagonal(scatter + 1e-9 * _eye(scatter)) + 30 * RIDGE * _eye(scatter))
 
 
-def _improve(lower: Tensor, t: Tensor, dof: Tensor | None) -> Tensor:
+def _improve(lower: Tensor, scores: Scores) -> Tensor:
     """One Fisher-scoring step on the correlation R = L L^T, constrained to a unit diagonal.
 
     With S the weighted scatter, the step is (S - R + R diag(l) R + b tau R) / (1 - 2 b). The multipliers
     l keep the diagonal; b = 1 / (nu + p + 2) and tau, the step's trace in whitened axes, speed up the
     overall scale, along which a heavy-tailed likelihood is nearly flat.
     """
-    dims, count = t.shape[1:]
-    eye = _eye(lower)
+    t, dof, counts = scores
+    dims, eye = t.shape[1], _eye(lower)
     weighted = white = invert_lower(lower).to(t.dtype) @ t
     b = lower.new_zeros(())
     if dof is not None:
         total = dof[:, None, None] + dims
         weighted, b = white * (total.to(t.dtype) / (1 + (white * white).sum(1, True))), 1 / (total + 2)
     # The scatter is summed in whitened axes, where float32 resolves the smallest eigenvalues too.
-    white_scatter = (weighted @ white.mT).double() / count
+    white_scatter = (weighted @ white.mT).double() / counts[:, None, None]
     scatter, current = lower @ white_scatter @ lower.mT + RIDGE * eye, lower @ lower.mT
     system = cholesky(current * current)
     excess = 1 - scatter.diagonal(dim1=-2, dim2=-1)
@@ -69,58 +101,51 @@ def _improve(lower: Tensor, t: Tensor, dof: Tensor | None) -> Tensor:
     return cholesky(torch.where(failed[:, None, None], rescaled, proposal))
 
 
-def log_density(lower: Tensor, t: Tensor, dof: Tensor | None) -> Tensor:
-    """The copula's mean log-density over the samples, (B,) in float64."""
+def log_likelihood(lower: Tensor, scores: Scores) -> Tensor:
+    """The copula's log-likelihood, (B,) in float64."""
+    t, dof, counts = scores
     white = invert_lower(lower).to(t.dtype) @ t
     radius = white.mul_(white).sum(1)
     if dof is None:
-        return ((t * t).sum(1) - radius).double().mean(-1) / 2 - half_log_det(lower)
-    margins = student.sum_log1p_squares(t).double().mean(-1)
-    joint = radius.log1p_().double().mean(-1)
-    dims = t.shape[1]
-    varying = (dof + 1) / 2 * margins - (dof + dims) / 2 * joint
-    return student.log_constant(dof, dims) - half_log_det(lower) + varying
+        return ((t * t).sum(1) - radius).double().sum(-1) / 2 - counts * half_log_det(lower)
+    margins, joint = student.sum_log1p_squares(t, white).double().sum(-1), radius.log1p_().double().sum(-1)
+    constant = student.log_constant(dof, t.shape[1]) - half_log_det(lower)
+    return counts * constant + (dof + 1) / 2 * margins - (dof + t.shape[1]) / 2 * joint
 
 
-def scores(z: Tensor, dof: Tensor | None) -> Tensor:
-    return student.look_up(student.score_table(dof, z), *student.locate_z(z))
-
-
-def fit_gaussian(z: Tensor) -> Tensor:
+def fit_gaussian(sample: Sample) -> Tensor:
     """The maximum-likelihood correlation matrix of a Gaussian copula."""
-    t = scores(z, None)
-    lower = _first_factor(t)
+    scores = sample.scores(None)
+    lower = _first_factor(scores.t)
     for _ in range(5):
-        lower = _improve(lower, t, None)
+        lower = _improve(lower, scores)
     return _unit_diagonal(lower @ lower.mT)
 
 
-def fit_student(z: Tensor) -> tuple[Tensor, Tensor]:
+def fit_student(sample: Sample) -> tuple[Tensor, Tensor]:
     """The maximum-likelihood correlation matrix and degrees of freedom of a t copula.
 
     The profile likelihood is close to a parabola in 1 / sqrt(nu): each round fits one through three
     points and moves to its top.
     """
-    located = student.locate_z(z)
     low, high = student.MAX_DOF**-0.5, student.MIN_DOF**-0.5
 
-    def profile(root: Tensor, lower: Tensor | None, steps: int) -> tuple[Tensor, Tensor, Tensor]:
-        dof = root**-2
-        t = student.look_up(student.score_table(dof, z), *located)
+    def profile(root: Tensor, lower: Tensor | None, steps: int) -> tuple[Tensor, Scores]:
+        scores = sample.scores(root**-2)
         if lower is None:
-            lower = _improve(_first_factor(t), t, dof)
+            lower = _improve(_first_factor(scores.t), scores)
         for _ in range(steps):
-            lower = _improve(lower, t, dof)
-        return lower, t, dof
+            lower = _improve(lower, scores)
+        return lower, scores
 
-    root = z.new_full((len(z),), 0.26, dtype=torch.float64)
+    root = torch.full_like(sample.counts, 0.26)
     lower = None
     for spacing, side_steps in ((0.13, 2), (0.05, 2), (0.015, 1)):
         root = root.clamp(low + spacing, high - spacing)
         centre = profile(root, lower, 2)
-        lower, middle = centre[0], log_density(*centre)
-        left, right = (log_density(*profile(root + side * spacing, lower, side_steps)) for side in (-1, 1))
+        lower, middle = centre[0], log_likelihood(*centre)
+        left, right = (log_likelihood(*profile(root + side * spacing, lower, side_steps)) for side in (-1, 1))
         bend = (2 * middle - left - right).clamp_min(1e-9)
         root = (root + spacing * ((right - left) / (2 * bend)).clamp(-3, 3)).clamp(low, high)
-    lower, _, dof = profile(root, lower, 2)
-    return _unit_diagonal(lower @ lower.mT), dof
+    lower = profile(root, lower, 2)[0]
+    return _unit_diagonal(lower @ lower.mT), root**-2

@@ -4,12 +4,14 @@ Extension, filtering and decimation are all linear, so any chain of them is one 
 Composing the chain first means that no intermediate level is ever computed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+BLOCK_INPUTS = 64
 
 
 @dataclass(frozen=True)
@@ -48,22 +50,43 @@ def _accumulate(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.bincount(flat.ravel(), weights.ravel(), rows * width).reshape(rows, width)
 
 
-class FilterBank:
-    """Bands of equal length, cut into dense blocks so that cost grows linearly with the axis."""
+class Template:
+    """Bands of equal length over a short axis. A longer axis has the same ends, and more of the same middle."""
 
     def __init__(self, bands: Sequence[Band], device: torch.device) -> None:
-        self.count = len(bands)
-        sources = np.stack([_widen(band.sources, bands, "edge") for band in bands])
-        weights = np.stack([_widen(band.weights, bands, "constant") for band in bands])
-        outputs, inputs = len(bands[0]), int(sources.max()) + 1
-        step = -(-outputs // max(1, round(inputs / 96)))
-        self.blocks: list[tuple[slice, Tensor]] = []
-        for start in range(0, outputs, step):
-            columns = sources[:, start : start + step].reshape(-1, sources.shape[2])
+        self.sources = np.stack([_widen(band.sources, bands, "edge") for band in bands])
+        self.weights = np.stack([_widen(band.weights, bands, "constant") for band in bands])
+        self.device = device
+        self._blocks: dict[tuple[int, int], tuple[int, Tensor]] = {}
+
+    def block(self, start: int, stop: int) -> tuple[int, Tensor]:
+        """The first input that some outputs read, and their dense matrix, band after band."""
+        if (start, stop) not in self._blocks:
+            columns = self.sources[:, start:stop].reshape(-1, self.sources.shape[2])
             first = int(columns.min())
-            dense = _accumulate(columns - first, weights[:, start : start + step].reshape(columns.shape))
-            matrix = torch.tensor(dense, dtype=torch.float32, device=device)
-            self.blocks.append((slice(first, first + dense.shape[1]), matrix))
+            dense = _accumulate(columns - first, self.weights[:, start:stop].reshape(columns.shape))
+            self._blocks[start, stop] = first, torch.tensor(dense, dtype=torch.float32, device=self.device)
+        return self._blocks[start, stop]
+
+
+class FilterBank:
+    """A template stretched to an axis and cut into dense blocks, so that cost grows linearly with the axis.
+
+    There is one output for every `stride` inputs, and it reads no further than `reach` inputs either way.
+    """
+
+    def __init__(self, template_for: Callable[[int], Template], size: int, stride: int, reach: int) -> None:
+        step = max(2, BLOCK_INPUTS // stride)
+        surplus = max(0, size - (step + 2) * stride - 2 * reach) // stride
+        template = template_for(size - surplus * stride)
+        self.count, outputs = template.sources.shape[:2]
+        middle = (outputs - step) // 2
+        self.blocks: list[tuple[slice, Tensor]] = []
+        for start in range(0, outputs + surplus, step):
+            shift = min(max(0, start - middle), surplus)
+            first, matrix = template.block(start - shift, min(start - shift + step, outputs))
+            first += shift * stride
+            self.blocks.append((slice(first, first + matrix.shape[1]), matrix))
 
     def down(self, x: Tensor) -> Tensor:
         """(B, H, W) -> (B, bands, h, W)."""

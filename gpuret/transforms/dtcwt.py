@@ -1,6 +1,6 @@
 """The dual-tree complex wavelet transform: near_sym_b at level 1, qshift_b above, symmetric extension."""
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuret.transforms.banded import Band, FilterBank, separable
+from gpuret.tensors import cut, spans, working_elements
+from gpuret.transforms.banded import Band, FilterBank, Template, separable
 
 ORIENTATIONS = (15, 45, 75, 105, 135, 165)
 
@@ -44,13 +45,18 @@ def _next_level(lowpass: Band, kind: str) -> Band:
 
 
 @lru_cache(maxsize=1024)
-def _bank(size: int, level: int, device: torch.device) -> FilterBank:
+def _template(level: int, device: torch.device, size: int) -> Template:
     """Image axis -> lowpass and highpass of both trees at one level."""
     low, high = _first_level(size, "h0"), _first_level(size, "h1")
     for _ in range(level - 1):
         low, high = _next_level(low, "h0"), _next_level(low, "h1")
     trees = [band[tree::2] for band in (low, high) for tree in (0, 1)]
-    return FilterBank([Band(tree.sources, tree.weights * 2**-0.25) for tree in trees], device)
+    return Template([Band(tree.sources, tree.weights * 2**-0.25) for tree in trees], device)
+
+
+@lru_cache(maxsize=1024)
+def _bank(size: int, level: int, device: torch.device) -> FilterBank:
+    return FilterBank(partial(_template, level, device), size, 2**level, 8 * 2**level)
 
 
 def dtcwt(x: Tensor, level: int) -> tuple[Tensor, Tensor]:
@@ -68,5 +74,12 @@ def dtcwt(x: Tensor, level: int) -> tuple[Tensor, Tensor]:
 
 def dtcwt_power(x: Tensor, level: int) -> Tensor:
     """Squared magnitudes of one level: (..., H, W) -> (..., 6, h, w)."""
-    real, imag = dtcwt(x, level)
-    return real.mul_(real).addcmul_(imag, imag)
+    planes = x.flatten(0, -3)
+    step = (working_elements(x.device) << level) // (4 * planes[0].numel()) if x.is_cpu else len(planes)
+    out = None
+    for span in map(cut, spans(len(planes), step)):  # on a CPU, as many as stay in cache
+        real, imag = dtcwt(planes[span], level)
+        out = real.new_empty((len(planes), *real.shape[1:])) if out is None else out
+        torch.addcmul(real.mul_(real), imag, imag, out=out[span])
+    assert out is not None
+    return out.unflatten(0, x.shape[:-2])

@@ -1,13 +1,13 @@
 """The separable discrete wavelet transform, with PyWavelets' filters and symmetric extension."""
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpuret.errors import require
-from gpuret.transforms.banded import Band, FilterBank, separable
+from gpuret.transforms.banded import Band, FilterBank, Template, separable
 
 
 @cache
@@ -21,13 +21,19 @@ def wavelet_filters(name: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 @lru_cache(maxsize=1024)
-def _bank(size: int, wavelet: str, level: int, device: torch.device) -> FilterBank:
+def _template(wavelet: str, level: int, device: torch.device, size: int) -> Template:
     filters = wavelet_filters(wavelet)
     bands = [Band.identity(size)]
     for _ in range(level):
         at = np.arange(1, len(bands[0]) + len(filters[0]) - 1, 2)
         bands = [bands[0].convolve(taps, at) for taps in filters]
-    return FilterBank(bands, device)
+    return Template(bands, device)
+
+
+@lru_cache(maxsize=1024)
+def _bank(size: int, wavelet: str, level: int, device: torch.device) -> FilterBank:
+    reach = len(wavelet_filters(wavelet)[0]) * 2**level
+    return FilterBank(partial(_template, wavelet, level, device), size, 2**level, reach)
 
 
 def dwt(x: Tensor, wavelet: str, level: int) -> Tensor:
