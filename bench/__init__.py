@@ -1,0 +1,1 @@
+"""Measurements beside peers and floors. Run `python -m bench --help`."""

@@ -1,0 +1,175 @@
+"""What every method promises."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gpuret
+from gpuret import Index
+from gpuret.methods import METHODS
+from gpuret.methods.signature import rotated
+from tests.pictures import assert_close, texture, textures
+
+every_method = pytest.mark.parametrize("method", METHODS)
+
+
+@every_method
+@pytest.mark.parametrize("gray", [False, True])
+def test_distances_are_sound_and_find_the_class(method, gray, device):
+    matrix = Index.build(textures(height=96, width=96), method, gray=gray, device=device).pairwise()
+    assert matrix.dtype == torch.float32 and matrix.device.type == device.type
+    assert torch.equal(matrix, matrix.T) and matrix.isfinite().all()
+    assert torch.equal(matrix > 0, ~torch.eye(12, dtype=torch.bool, device=device))
+    assert gpuret.evaluate(matrix, np.arange(12) // 4).retrieval_rate > 90
+
+
+@every_method
+def test_degenerate_pictures_stay_finite_and_apart(method, device):
+    y, x = np.mgrid[:64, :64]
+    half = texture(0, 9)
+    half[:32] = 0
+    odd = [0 * x, 0 * x + 255, 128 + 100 * np.sin(x), (x + y) % 2 * 255, (x // 8 + y // 8) % 2 * 255]
+    pictures = [*textures(), half, *(picture.astype(np.uint8) for picture in odd)]
+    index = Index.build(pictures, method, device=device)
+    assert all(value.isfinite().all() for value in index.features.values())
+    matrix = index.pairwise()
+    assert matrix.isfinite().all() and matrix.min() == 0
+    assert (index.knn(2).indices[:12] < 13).all()
+    found = index.search(pictures[12:], 1)
+    assert (matrix[torch.arange(12, 18), found.indices[:, 0]] < 1e-3).all() and found.distances.max() < 1e-3
+
+
+@every_method
+@given(
+    sizes=st.lists(
+        st.tuples(st.sampled_from([32, 47, 64]), st.sampled_from([33, 64, 200])), min_size=2, max_size=5
+    ),
+    memory=st.sampled_from(["1M", "8M", "1G"]),
+)
+def test_results_do_not_depend_on_batches_or_blocks(method, sizes, memory):
+    pictures = [texture(i, 0, *size) for i, size in enumerate(sizes)]
+    together = Index.build(pictures, method, memory=memory)
+    alone = Index.build(pictures[0], method)
+    for picture in pictures[1:]:
+        alone.add(picture)
+    assert_close(together.pairwise(), alone.pairwise(), 5e-3)
+
+
+@every_method
+def test_an_exact_copy_ranks_before_near_ones(method, device):
+    original = texture(1, height=128, width=128)
+    near = [original.copy() for _ in range(3)]
+    for picture, change in zip(near, (1, 8, 60)):
+        picture[60:62, 60:62] += np.uint8(change)
+    index = Index.build([*near, original, original, *textures()], method, device=device)
+    row = index.pairwise()[3]
+    assert row[4] == 0 and row[0] <= row[1:3].min() and row[:3].max() < row[5:].min()
+    assert row[0] > 0 or method.endswith("wc")  # counts may well not change
+    hits = index.search(original, 5)
+    assert hits.indices[0, 0] == (3 if row[0] > 0 else 0)
+
+
+@pytest.mark.parametrize("kind", [gpuret.Copula, gpuret.Weibull, gpuret.GGD])
+def test_levels_gain_an_axis_and_their_distances_add(kind, device):
+    both, first, second = (
+        Index.build(textures(), kind(levels=levels), device=device) for levels in [(1, 2), 1, 2]
+    )
+    assert both.features["shape"].shape == (12, 2, first.features["shape"].shape[1])
+    assert_close(both.pairwise(), first.pairwise() + second.pairwise())
+
+
+def test_copula_features_have_the_documented_shapes():
+    for gray, p in ((False, 18), (True, 6)):
+        shapes = {
+            name: tuple(value.shape) for name, value in Index.build(textures(), gray=gray).features.items()
+        }
+        assert shapes == {"shape": (12, p), "scale": (12, p), "correlation": (12, p, p), "dof": (12,)}
+
+
+def test_normalisation_removes_contrast():
+    picture = texture(1).astype(np.float32)
+    pair = [picture, picture / 2]
+    on, off = (
+        Index.build(pair, gpuret.Copula(normalize=flag, dither=0), value_range=(0, 255)).pairwise()[0, 1]
+        for flag in (True, False)
+    )
+    assert on < 1e-4 and off > 1
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: gpuret.Copula(samples=0), "samples=0"),
+        (lambda: gpuret.Copula(samples=8), "at least 32"),
+        (lambda: gpuret.Copula(estimator="halton"), "estimator"),
+        (lambda: gpuret.Copula(levels=()), "levels"),
+        (lambda: gpuret.GGD(wavelet="nope"), "wavelet"),
+        (lambda: gpuret.GWC(thresholds=(3, 2, 1, 4)), "rise"),
+        (lambda: gpuret.GWC(weights=(1, 2)), "192"),
+        (lambda: gpuret.GWC(low=0.5), "low below high"),
+        (lambda: Index.build(textures(), "nope"), "copula, gaussian-copula"),
+        (lambda: Index.build(textures(), tile=8), "32 pixels"),
+        (lambda: Index.build(textures(), device="tpu"), "cuda:N"),
+        (lambda: Index.build(textures(), memory="lots"), "512M"),
+    ],
+)
+def test_wrong_options_are_named(make, message):
+    with pytest.raises(gpuret.UsageError, match=message):
+        make()
+
+
+def test_other_gabor_banks_work():
+    index = Index.build(textures(), gpuret.GWC(scales=2, orientations=6, low=0.1, high=0.3, distances=(1, 2)))
+    assert index.features["correlogram"].shape == (12, 2 * 6 * 4 * 2)
+
+
+def test_the_callers_torch_settings_neither_matter_nor_change(device):
+    expected = Index.build(textures(), device=device).pairwise()
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    torch.set_default_dtype(torch.float64)
+    try:
+        state = torch.get_rng_state()
+        with torch.autocast(device.type):
+            actual = Index.build(textures(), device=device).pairwise()
+        assert torch.get_float32_matmul_precision() == "medium" and torch.equal(state, torch.get_rng_state())
+    finally:
+        torch.set_float32_matmul_precision(before)
+        torch.set_default_dtype(torch.float32)
+    assert_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_signature_is_sound_for_very_few_pictures(count):
+    index = Index.build(textures(count, 1), "signature")
+    hits = index.search([texture(count - 1, 0), texture(count - 1, 5), texture(7)], 1)
+    assert hits.indices[:2, 0].tolist() == [count - 1] * 2
+    assert hits.distances[0] < 1e-3 < hits.distances[1] < hits.distances[2]
+
+
+def test_signature_recalibrates_from_stored_statistics(tmp_path):
+    pictures = textures(6, 5)
+    Index.build(pictures[:5], "signature").save(tmp_path / "i")
+    for start in range(5, 30, 5):
+        Index.load(tmp_path / "i").add(pictures[start : start + 5]).save(tmp_path / "i")
+    assert_close(Index.load(tmp_path / "i").pairwise(), Index.build(pictures, "signature").pairwise())
+
+
+def test_a_second_index_is_projected_by_the_firsts_calibration():
+    first, queries = Index.build(textures(), "signature"), textures(5, 1)[::-1]
+    across = first.pairwise(Index.build(queries, "signature"))
+    assert_close(across.T.sort().values, first.search(queries, 12).distances)
+
+
+def test_any_angle_finds_rotated_pictures():
+    pictures = torch.tensor(textures(8, 3, height=128, width=128)).permute(0, 3, 1, 2).float().mean(1, True)
+    pictures = (pictures - pictures.mean((2, 3), True)) / pictures.std((2, 3), keepdim=True) * 20 + 128
+    queries = rotated(pictures, 1.2)[..., 20:-20, 20:-20]
+    found = [
+        Index.build(pictures, gpuret.Signature(any_angle=flag)).search(queries, 1).indices[:, 0].cpu()
+        for flag in (False, True)
+    ]
+    upright, turned = ((rows // 3 == torch.arange(24) // 3).float().mean() for rows in found)
+    assert turned > 0.8 > upright

@@ -1,0 +1,144 @@
+"""Real torchrun launches, with gloo on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpuret import Index
+from tests.pictures import assert_close, assert_same_index, write_folder
+
+# Runs several commands in one launch, since starting ranks takes longer than the work. The rank named in
+# KILL_RANK dies once, at its third shard or block.
+PROGRAM = """
+import json, os, signal, sys
+from contextlib import nullcontext
+from pathlib import Path
+import gpuret.cli, gpuret.cli.commands, gpuret.pipeline, gpuret.search.resumable
+from gpuret.search.scoring import Scorer
+from gpuret.store.folder import Folder
+
+gpuret.pipeline._CHUNK_BYTES = 1
+gpuret.search.resumable.CHECKPOINT_SECONDS = gpuret.search.resumable.CHECKPOINT_RATIO = -1
+
+def dying(function, calls):
+    def call(*arguments):
+        calls.append(None)
+        if len(calls) == 3 and os.environ.get("KILL_RANK") == os.environ["RANK"] and not Path("killed").exists():
+            Path("killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return function(*arguments)
+    return call
+
+Folder.write_shard, Scorer.block = dying(Folder.write_shard, []), dying(Scorer.block, [])
+with gpuret.launched_team() as team:
+    gpuret.cli.commands.launched_team = lambda: nullcontext(team)
+    for command in sys.argv[1:]:
+        assert gpuret.cli.run([*command.split(), "--memory", "1M"]) == 0
+        team.wait()
+"""
+INDEX, PAIRWISE, KNN = "index pictures -o i", "pairwise i -o d.npy", "knn i -k 5 -o k.npz"
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("program.py").write_text(PROGRAM)
+    return Index.build(write_folder(tmp_path / "pictures", 6, 10))
+
+
+def torchrun(ranks, *arguments, nodes=1, restarts=0, **environment):
+    """Exit statuses of the launchers, and what they printed."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = {
+        "nnodes": nodes,
+        "nproc-per-node": ranks,
+        "max-restarts": restarts,
+        "local-addr": "127.0.0.1",
+        "rdzv-backend": "c10d",
+        "rdzv-endpoint": f"127.0.0.1:{port}",
+        "rdzv-id": port,
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *(f"--{name}={value}" for name, value in options.items()),
+        *arguments,
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | environment
+    with open("log", "w") as log:
+        launchers = [subprocess.Popen(command, env=environment, stdout=log, stderr=log) for _ in range(nodes)]
+    try:
+        return [launcher.wait(240) for launcher in launchers], Path("log").read_text()
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+
+
+def succeeds(*arguments, **options):
+    statuses, printed = torchrun(*arguments, **options)
+    assert not any(statuses), printed
+    return printed
+
+
+def assert_outputs(expected):
+    assert_same_index(Index.load("i"), expected)
+    assert_close(np.load("d.npy"), expected.pairwise())
+    assert np.load("k.npz")["indices"].tolist() == expected.knn(5).indices.tolist()
+    assert not list(Path().glob("*.partial"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_any_number_of_ranks_gives_the_results_of_one_process(ranks, expected):
+    others = [
+        "knn i -k 5 --shortlist 20 --rerank diffusion -o r.npz",
+        "index pictures -o s --method signature",
+    ]
+    succeeds(ranks, "program.py", INDEX, PAIRWISE, KNN, *others)
+    assert_outputs(expected)
+    assert_close(
+        np.load("r.npz")["distances"], expected.knn(5, shortlist=20, rerank="diffusion").distances, 0.02
+    )
+    assert_same_index(Index.load("s"), Index.build("pictures", "signature"))
+
+
+def test_the_module_runs_with_fewer_images_than_ranks(expected):
+    succeeds(
+        3,
+        "-m",
+        "gpuret",
+        "index",
+        "pictures/kind0/0.png",
+        "pictures/kind0/1.png",
+        "-o",
+        "i",
+        "--max-side",
+        "64",
+    )
+    assert Index.load("i").keys == ["kind0/0.png", "kind0/1.png"]
+
+
+def test_a_killed_rank_ends_the_job_and_another_count_resumes_it(expected):
+    for command, left, ranks in [(INDEX, "i", 3), (PAIRWISE, "d.npy.partial", 1), (KNN, "k.npz.partial", 1)]:
+        assert torchrun(2, "program.py", command, KILL_RANK="1")[0] == [1]
+        assert Path(left).exists() and not Path(left.removesuffix(".partial")).is_file()
+        printed = succeeds(ranks, "program.py", command)
+        assert "resuming" in printed or (command == INDEX and " 0 unchanged" not in printed)
+        Path("killed").unlink()
+    assert_outputs(expected)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "ranks", "environment"), [(1, 2, {}), (2, 1, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})]
+)
+def test_torchrun_restarts_a_job_on_one_node_or_two(nodes, ranks, environment, expected):
+    succeeds(ranks, "program.py", INDEX, PAIRWISE, KNN, nodes=nodes, restarts=3, KILL_RANK="1", **environment)
+    assert Path("killed").exists()
+    assert_outputs(expected)
