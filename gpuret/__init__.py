@@ -20,11 +20,10 @@ _HOMES = {
     "heat_map": "report.plots",
     "launched_team": "team",
 } | dict.fromkeys(
-    ["Method", "Copula", "GaussianCopula", "Weibull", "GGD", "MGGD", "GWC", "WC", "EWC", "Signature"],
-    "methods",
+    ["Method", "Copula", "GaussianCopula", "Weibull", "GGD", "MGGD", "GWC", "WC", "EWC", "Signature"], "methods"
 )
 
-__all__ = ["GpuretError", "ImageError", "StoreError", "UsageError", *_HOMES]  # noqa: PLE0604
+__all__ = ["GpuretError", "ImageError", "StoreError", "UsageError", *_HOMES]
 
 if TYPE_CHECKING:
     from gpuret.evaluation.diagnosis import diagnose as diagnose

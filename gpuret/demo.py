@@ -11,15 +11,7 @@ from gpuret.index import Index
 from gpuret.indexing import index_into
 
 # scikit-image's documentation gives each as CC0, public domain, or free of known restrictions.
-PICTURES = (
-    "brick.png",
-    "grass.png",
-    "gravel.png",
-    "ihc.png",
-    "hubble_deep_field.jpg",
-    "chelsea.png",
-    "coffee.png",
-)
+PICTURES = ("brick.png", "grass.png", "gravel.png", "ihc.png", "hubble_deep_field.jpg", "chelsea.png", "coffee.png")
 TILE = 128
 _MARK = "README.txt"
 _NOTE = "Made by gpuret demo, from pictures that come with scikit-image.\n"
@@ -28,11 +20,7 @@ _NOTE = "Made by gpuret demo, from pictures that come with scikit-image.\n"
 def run_demo(folder: Path, **resources: Any) -> tuple[Hits, Scores, Path]:
     """Index, write the matrix, search and score. Returns one search, the scores, and a page of results."""
     mark = folder / _MARK
-    if (
-        folder.exists()
-        and any(folder.iterdir())
-        and not (mark.is_file() and mark.read_bytes() == _NOTE.encode())
-    ):
+    if folder.exists() and any(folder.iterdir()) and not (mark.is_file() and mark.read_bytes() == _NOTE.encode()):
         raise StoreError(f"{folder} is not empty; choose a new folder with -o")
     pictures = folder / "pictures"
     pictures.mkdir(parents=True, exist_ok=True)

@@ -53,9 +53,7 @@ def resolve_device(device: DeviceLike) -> torch.device:
     else:
         number = torch.cuda.current_device() if count else 0
     if number >= count:
-        raise GpuretError(
-            f"device {name} is not available: torch sees {count} CUDA devices; use --device cpu"
-        )
+        raise GpuretError(f"device {name} is not available: torch sees {count} CUDA devices; use --device cpu")
     return torch.device("cuda", number)
 
 

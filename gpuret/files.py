@@ -38,9 +38,7 @@ def atomic(path: PathLike, text: bool = False) -> Iterator[IO[Any]]:
     target = Path(path)
     check_writable(target)
     temporary = target.with_name(secrets.token_hex(8) + TEMPORARY)
-    options: dict[str, Any] = (
-        {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""} if text else {}
-    )
+    options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""} if text else {}
     try:
         with temporary.open("x" if text else "xb", **options) as file:
             yield file

@@ -79,15 +79,11 @@ class Hits:
             arrays = {name: value.cpu().numpy() for name, value in tensors.items() if value is not None}
             np.savez(file, keys=np.array(self.index_keys, dtype=str), **arrays)  # type: ignore[arg-type]
 
-    def quantiles(
-        self, shares: tuple[float, ...] = (0.01, 0.1, 0.5, 0.9, 0.99)
-    ) -> dict[str, dict[float, float]]:
+    def quantiles(self, shares: tuple[float, ...] = (0.01, 0.1, 0.5, 0.9, 0.99)) -> dict[str, dict[float, float]]:
         """Quantiles of the distance to the nearest neighbour and to all neighbours, to help choose a radius."""
         distances, bounds = self.distances.flatten().cpu().numpy(), self._bounds()
         sets = {"nearest": distances[bounds[:-1][np.diff(bounds) > 0]], "all": distances}
-        return {
-            name: dict(zip(shares, np.quantile(d, shares).tolist())) for name, d in sets.items() if len(d)
-        }
+        return {name: dict(zip(shares, np.quantile(d, shares).tolist())) for name, d in sets.items() if len(d)}
 
     def to_html(self, max_queries: int | None = None, page: bool = True) -> str:
         """A self-contained page with each query beside thumbnails of its hits."""

@@ -21,7 +21,7 @@ from gpuret.images.sources import Images, items_of
 from gpuret.images.thumbnails import Album
 from gpuret.indexing import checked_chunks, counted, nothing_indexable, reattacher, skipped_paths
 from gpuret.methods import Method
-from gpuret.pipeline import settle_ranges
+from gpuret.pipeline import Stacked, settle_ranges
 from gpuret.progress import log
 from gpuret.search import resumable
 from gpuret.search.engine import Engine, Request, Result, result_of
@@ -82,9 +82,7 @@ class Index:
 
         index = folder.consistently(read)
         if index._collection.manifest.unfinished:
-            log.warning(
-                "%s is still being indexed, or its job was stopped; run that job again to finish it", path
-            )
+            log.warning("%s is still being indexed, or its job was stopped; run that job again to finish it", path)
         return index
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
@@ -139,9 +137,7 @@ class Index:
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(
-            self.method, self._collection.features(self._order[1], self._resources), self._resources
-        )
+        return Engine(self.method, self._collection.features(self._order[1], self._resources), self._resources)
 
     @property
     def features(self) -> Features:
@@ -160,28 +156,18 @@ class Index:
     def add(self, images: Images, *, keys: Sequence[str] | None = None, strict: bool = False) -> "Index":
         """Append pictures. Of files already indexed, only changed ones are read; they keep their rows."""
         collection, settings, catalog = self._collection, self.settings, self._collection.catalog
-        naming: dict[str, Any] = {
-            "keys": keys,
-            "taken": catalog.pictures,
-            "first_number": len(catalog.pictures),
-        }
+        naming: dict[str, Any] = {"keys": keys, "taken": catalog.pictures, "first_number": len(catalog.pictures)}
         listed = items_of(
-            images,
-            collection.roots,
-            banded=bool(settings.rules.bands),
-            reattach=reattacher(collection),
-            **naming,
+            images, collection.roots, banded=bool(settings.rules.bands), reattach=reattacher(collection), **naming
         )
         items: Iterable[Item] = (item for item in listed if not catalog.is_current(item.name, item.stamp))
         if _is_resident(images):
             items = list(items)
-        ranges = dict(collection.manifest.ranges)
-        items = counted(
-            settle_ranges(items, settings, ranges), len(items) if isinstance(items, list) else None
-        )
-        chunks = list(
-            checked_chunks(items, settings, ranges, collection.roots, self._resources, strict=strict)
-        )
+        ranges, total = dict(collection.manifest.ranges), len(items) if isinstance(items, list) else None
+        items = settle_ranges(items, settings, ranges)
+        stacked = isinstance(images, np.ndarray | Tensor) and images.ndim == 4
+        items = Stacked(items, images) if stacked else counted(items, total)
+        chunks = list(checked_chunks(items, settings, ranges, collection.roots, self._resources, strict=strict))
         collection.manifest.ranges, epoch = ranges, collection.next_epoch()
         for chunk in chunks:
             collection.record(catalog.addition(chunk, epoch), chunk.features)
@@ -189,9 +175,7 @@ class Index:
 
     def remove(self, keys: str | Iterable[str]) -> "Index":
         """Drop rows. In a tiled index, a key without #top,left stands for all of a picture's tiles."""
-        self._collection.record(
-            self._collection.catalog.removal([keys] if isinstance(keys, str) else keys), {}
-        )
+        self._collection.record(self._collection.catalog.removal([keys] if isinstance(keys, str) else keys), {})
         return self._changed()
 
     def merge(self, other: "Index") -> "Index":
@@ -227,9 +211,7 @@ class Index:
 
         items = noting(items_of(queries, roots, banded=bool(self.settings.rules.bands), in_order=True))
         ranges = self._collection.manifest.ranges
-        chunks = list(
-            checked_chunks(items, self.settings, ranges, roots, self._resources, strict=True, query=True)
-        )
+        chunks = list(checked_chunks(items, self.settings, ranges, roots, self._resources, strict=True, query=True))
         pictures = [picture for chunk in chunks for picture in chunk.pictures]
         require(pictures, "there are no pictures among the queries")
         features = self._collection.project(join([chunk.features for chunk in chunks]))
@@ -269,16 +251,9 @@ class Index:
         return self._hits(result_of(self.engine.plan(None, request).complete()), self.keys)
 
     def _hits(self, result: Result, queries: list[str], items: dict[str, Item] | None = None) -> Hits:
-        shared = (
-            self._collection.roots,
-            self.settings.rules,
-            self._collection.manifest.ranges,
-            self._resources.memory,
-        )
+        shared = (self._collection.roots, self.settings.rules, self._collection.manifest.ranges, self._resources.memory)
         album = Album(*shared, self._collection.catalog.tiled)
-        return Hits(
-            *result, queries, self.keys, album if items is None else Album(*shared, False, items), album
-        )
+        return Hits(*result, queries, self.keys, album if items is None else Album(*shared, False, items), album)
 
     def _scorer(self, other: "Index | None") -> Scorer:
         if other is None or other is self:
@@ -291,9 +266,7 @@ class Index:
             columns = other._collection.features_for(self._collection, other._order[1], resources)
         else:
             columns = other.features
-        return Scorer(
-            Side(self.method, engine.features, resources, 0.05), Side(self.method, columns, resources, 0.4)
-        )
+        return Scorer(Side(self.method, engine.features, resources, 0.05), Side(self.method, columns, resources, 0.4))
 
     def pairwise(self, other: "Index | None" = None) -> Tensor:
         """The (N, N) matrix of distances, or (N, M) to another index's rows."""
@@ -303,18 +276,14 @@ class Index:
         """The same matrix as (rows, columns, block), each entry once, within the memory budget."""
         return blocks(self._scorer(other))
 
-    def write_pairwise(
-        self, path: PathLike, other: "Index | None" = None, *, team: Team | None = None
-    ) -> None:
+    def write_pairwise(self, path: PathLike, other: "Index | None" = None, *, team: Team | None = None) -> None:
         """Stream the matrix to FILE.npy and its keys to FILE.keys.json. An interrupted call resumes."""
         output, scorer = Path(path), self._scorer(other)
         require(output.suffix.lower() == ".npy", f"{path} must end in .npy")
 
         def write_keys() -> None:
             with atomic(output.with_suffix(".keys.json"), text=True) as file:
-                json.dump(
-                    {"rows": self.keys, "columns": (self if other is None else other).keys}, file, indent=0
-                )
+                json.dump({"rows": self.keys, "columns": (self if other is None else other).keys}, file, indent=0)
 
         resumable.write_matrix(scorer, output, team or Team(), write_keys)
 

@@ -1,10 +1,12 @@
 """Jobs on a stored index: indexing that commits as it goes, and upkeep that reads no features."""
 
 import os
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import PurePosixPath
 from typing import Any
 
 from gpuret.device import DeviceLike, Resources
@@ -39,9 +41,7 @@ class Summary:
 
 
 def skipped_paths(collection: Collection) -> dict[str, str]:
-    return {
-        collection.roots.locate(name) or name: why for name, why in sorted(collection.catalog.skipped.items())
-    }
+    return {collection.roots.locate(name) or name: why for name, why in sorted(collection.catalog.skipped.items())}
 
 
 def nothing_indexable(skipped: dict[str, str]) -> GpuretError:
@@ -57,9 +57,7 @@ def reattacher(collection: Collection) -> Callable[[str], None]:
 
     def reattach(folder: str) -> None:
         label = os.path.basename(os.path.abspath(folder))
-        lost = [
-            k for k, place in roots.places.items() if k.split("/")[-1] == label and not os.path.isdir(place)
-        ]
+        lost = [k for k, place in roots.places.items() if k.split("/")[-1] == label and not os.path.isdir(place)]
         for label in lost if roots.prefix(folder) is None else ():
             names = [name for name in pictures if name.startswith(label + "/")]
             sample = names[:: max(1, len(names) // 8)]
@@ -88,7 +86,7 @@ def checked_chunks(
     named = 0
     for chunk in describe(items, settings, ranges, resources, query=query, timed=timed, stop_at_skip=strict):
         for item, reason in chunk.skipped:
-            where = roots.locate(item.name) or item.path or f"image {item.name}"
+            where = roots.locate(item.name) or f"image {item.name}"
             if strict:
                 raise ImageError(f"{where}: {reason}")
             if (named := named + 1) <= _NAMED_SKIPS:
@@ -111,9 +109,7 @@ def _open_or_start(folder: Folder, values: dict[str, Any]) -> Collection:
     same_method = values.get("method", stored.method.name) == stored.method.name
     wanted = Settings.from_values(stored.values() | values if same_method else values)
     if difference := stored.difference(wanted):
-        raise StoreError(
-            f"{folder.path} was made with {difference}; use its settings, or another output folder"
-        )
+        raise StoreError(f"{folder.path} was made with {difference}; use its settings, or another output folder")
     collection.settings = wanted
     return collection
 
@@ -123,20 +119,15 @@ def _stale(catalog: Catalog, roots: Roots, listed: set[str], prune: bool) -> Cha
 
     def gone(name: str) -> bool:
         found = name not in listed and roots.split(name)
-        return bool(
-            found and os.path.isdir(roots.places[found[0]]) and not _reachable(roots.locate(name) or "")
-        )
+        return bool(found and os.path.isdir(roots.places[found[0]]) and not _reachable(roots.locate(name) or ""))
 
     lost = [name for name, picture in catalog.pictures.items() if prune and picture.digest and gone(name)]
-    mended = [
-        name for name in catalog.skipped if gone(name) or (name not in listed and _is_whole(name, listed))
-    ]
+    # An archive or a folder that could not be listed before is skipped under its own name.
+    holders = {
+        str(holder) for folder in set(map(posixpath.dirname, listed)) for holder in PurePosixPath(folder, "x").parents
+    }
+    mended = [name for name in catalog.skipped if gone(name) or (name in holders and name not in listed)]
     return Change(removed=catalog.removal(lost).removed, skipped=dict.fromkeys(mended))
-
-
-def _is_whole(name: str, listed: set[str]) -> bool:
-    """Whether a skipped archive or folder has now been listed."""
-    return any(other.startswith(name + "/") for other in listed)
 
 
 def _reachable(path: str) -> bool:
@@ -150,9 +141,7 @@ def _reachable(path: str) -> bool:
     return True
 
 
-def _plan(
-    folder: Folder, collection: Collection, sources: list[str], prune: bool
-) -> tuple[Manifest, list[Item], int]:
+def _plan(folder: Folder, collection: Collection, sources: list[str], prune: bool) -> tuple[Manifest, list[Item], int]:
     """List the sources, and commit what every rank and every later run must agree on."""
     settings, catalog, roots, manifest = (
         collection.settings,

@@ -18,10 +18,8 @@ def check_fields(options: Any) -> None:
     """Validate a frozen dataclass in place. Lists become tuples, as does a lone number where one is due."""
     for field in fields(options):
         given = getattr(options, field.name)
-        value = (
-            given.tolist() if hasattr(given, "tolist") else list(given) if isinstance(given, range) else given
-        )
-        wanted = _types(type(options))[field.name]
+        value = given.tolist() if hasattr(given, "tolist") else list(given) if isinstance(given, range) else given
+        wanted = _types(type(options))[field.name]  # type: ignore[arg-type]
         if isinstance(value, int | float) and "tuple[" in str(wanted):
             value = (value,)
         try:

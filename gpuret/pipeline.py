@@ -1,28 +1,28 @@
-"""Items -> features: pieces of one shape are batched for the device while later files decode."""
+"""Items -> chunks of whole pictures with their features. The device works while later files decode."""
 
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 from sys import intern
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from gpuret.device import Resources, true_float32
+from gpuret.batching import LARGEST_LEVEL, Batcher
+from gpuret.device import Resources
 from gpuret.errors import ImageError
 from gpuret.images.listing import Item
-from gpuret.images.raster import Block, Encoding, pieces, shared_ranges, to_levels, with_channels
+from gpuret.images.raster import Block, Encoding, pieces, shared_ranges
 from gpuret.images.reading import Loaded, peek_deep, read
 from gpuret.images.rules import Range
+from gpuret.progress import progress
 from gpuret.settings import Settings
-from gpuret.tensors import Features, join, move, row_bytes, take
+from gpuret.tensors import Features, move, spans, take
 
-BYTES_PER_PIXEL = 384  # the hungriest method's peak, twice over: decoded files get the other half
 RANGE_SAMPLE = 32
-_LARGEST_LEVEL = 1e8
 _CHUNK_BYTES = 64 << 20
 
 
@@ -40,7 +40,7 @@ class Chunk:
 
     pictures: list[Described] = field(default_factory=list)
     features: Features = field(default_factory=dict)
-    skipped: list[tuple[Item, str]] = field(default_factory=list)
+    skipped: list[tuple[Described, str]] = field(default_factory=list)
 
 
 def settle_ranges(items: Iterable[Item], settings: Settings, ranges: dict[str, Range]) -> Iterable[Item]:
@@ -58,111 +58,60 @@ def settle_ranges(items: Iterable[Item], settings: Settings, ranges: dict[str, R
     return items
 
 
-class _Piece(NamedTuple):
-    area: int
-    row: int
-    block: Block
-    encoding: Encoding
-
-    @property
-    def kind(self) -> tuple[object, ...]:
-        """Pieces of one kind can be stacked."""
-        return self.block.shape, self.block.dtype, self.block.device, self.encoding
-
-
-class _Batcher:
-    """Collects pieces by shape and extracts a batch whenever one is full."""
-
-    def __init__(self, settings: Settings, resources: Resources) -> None:
-        self.settings, self.device = settings, resources.device
-        # On a CPU a batch should stay near the cache; on a GPU it should hide the launches.
-        ideal = 1 << 26 if self.device.type == "cuda" else 1 << 20
-        self.batch_pixels = min(ideal, resources.memory // BYTES_PER_PIXEL)
-        self.waiting: dict[tuple[object, ...], list[_Piece]] = {}
-        self.waiting_pixels = self.count = self.bytes = 0
-        self.rows: list[int] = []
-        self.results: list[Features] = []
-
-    def add(self, block: Block, encoding: Encoding) -> None:
-        piece = _Piece(math.prod(block.shape[:3]), self.count, block, encoding)
-        alike = self.waiting.setdefault(kind := piece.kind, [])
-        alike.append(piece)
-        self.count += 1
-        self.waiting_pixels += piece.area
-        if (len(alike) + 1) * piece.area > self.batch_pixels:
-            self._run([kind])
-        elif self.waiting_pixels > 4 * self.batch_pixels:
-            self._run(list(self.waiting))
-
-    def _run(self, kinds: list[tuple[object, ...]]) -> None:
-        """Extract the waiting pieces of some kinds, those of like area together."""
-        groups = sorted(map(self.waiting.pop, kinds), key=lambda group: -group[0].area)
-        queue = list(chain.from_iterable(groups))
-        while queue:
-            batch = queue[: max(1, self.batch_pixels // queue[0].area)]
-            try:
-                self.results.append(self._extract(batch))
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
-                    raise
-                self.batch_pixels = len(batch) // 2 * batch[0].area
-                continue
-            self.rows += [piece.row for piece in batch]
-            self.waiting_pixels -= sum(piece.area for piece in batch)
-            self.bytes += len(batch) * row_bytes(self.results[-1])
-            del queue[: len(batch)]
-
-    def _extract(self, batch: list[_Piece]) -> Features:
-        stacks, peaks = [], []
-        with true_float32():
-            for _, group in groupby(batch, lambda piece: piece.kind):
-                alike = list(group)
-                pixels = to_levels([piece.block for piece in alike], alike[0].encoding, self.device)
-                if str(alike[0].block.dtype).endswith("uint8"):
-                    peaks.append(pixels.new_zeros(len(pixels)))
-                else:
-                    peaks.append(pixels.abs().flatten(1).amax(1))
-                    pixels.nan_to_num_().clamp_(-_LARGEST_LEVEL, _LARGEST_LEVEL)
-                stacks.append(with_channels(pixels, self.settings.gray))
-            return self.settings.method.extract_mixed(stacks) | {"peak": torch.cat(peaks)}
-
-    def drain(self) -> Features:
-        """The features of all pieces since the last drain, in the order they were added."""
-        self._run(list(self.waiting))
-        features = take(join(self.results), torch.tensor(self.rows, dtype=torch.int64).argsort())
-        self.rows, self.results, self.count, self.bytes = [], [], 0, 0
-        return features
+def _cut(loaded: Loaded, settings: Settings, query: bool, batcher: Batcher) -> tuple[Described, str | None]:
+    """Queue a picture's pieces. Returns those queued, and the problem if it could not be cut to its end."""
+    item, problem, tiles = loaded.item, loaded.problem, []
+    try:
+        for suffix, block in (
+            pieces(loaded.raster, settings.rules, settings.method.min_side, query) if loaded.raster else ()
+        ):
+            batcher.add(block, loaded.encoding)
+            tiles.append(intern(suffix))
+    except ImageError as error:
+        problem = str(error)
+    return Described(item.name, item.place, item.stamp, loaded.digest, tuple(tiles)), problem
 
 
-def _cut(loaded: Loaded, settings: Settings, query: bool, batcher: _Batcher) -> Described:
-    if loaded.raster is None:
-        raise ImageError(loaded.problem)
-    tiles = []
-    for suffix, block in pieces(loaded.raster, settings.rules, settings.method.min_side, query):
-        batcher.add(block, loaded.encoding)
-        tiles.append(intern(suffix))
-    item = loaded.item
-    return Described(item.name, item.place, item.stamp, loaded.digest, tuple(tiles))
-
-
-def _finish(chunk: Chunk, features: Features) -> Chunk:
-    """Drop the pictures whose pixels turned out unusable. This is a chunk's only wait for the device."""
-    if not chunk.pictures:
-        return chunk
-    peak: Tensor = features.pop("peak").cpu()
-    if not (peak <= _LARGEST_LEVEL).all():
-        sizes = torch.tensor([len(picture.tiles) for picture in chunk.pictures])
-        worst = torch.stack([part.max() for part in peak.split(sizes.tolist())])
-        good = worst <= _LARGEST_LEVEL
-        for row in (~good).nonzero()[:, 0].tolist():
+def _finish(cut: list[tuple[Described, str | None]], features: Features) -> Chunk:
+    """Drop the pictures that turned out unusable. This is a chunk's only wait for the device."""
+    features = move(features, torch.device("cpu"))
+    peaks = features.pop("peak", torch.empty(0))
+    chunk, start, sound = Chunk(), 0, bool((peaks <= LARGEST_LEVEL).all())
+    keep = np.ones(len(peaks), bool)
+    for picture, problem in cut:
+        rows = slice(start, start := start + len(picture.tiles))
+        if not (problem or sound or (worst := peaks[rows].max()) <= LARGEST_LEVEL):
             far = "has values far beyond the index's value range; check its no-data value, or set --range"
-            picture = chunk.pictures[row]
-            reason = far if worst[row].isfinite() else "has NaN or infinite pixels"
-            chunk.skipped.append((Item(picture.name, stamp=picture.stamp), reason))
-        chunk.pictures = [picture for picture, keep in zip(chunk.pictures, good.tolist()) if keep]
-        features = take(features, good.repeat_interleave(sizes).nonzero()[:, 0])
-    chunk.features = move(features, torch.device("cpu"))
+            problem = far if worst.isfinite() else "has NaN or infinite pixels"
+        if problem:
+            chunk.skipped.append((picture, problem))
+            keep[rows] = False
+        else:
+            chunk.pictures.append(picture)
+    if chunk.pictures:
+        chunk.features = features if keep.all() else take(features, torch.from_numpy(keep.nonzero()[0]))
     return chunk
+
+
+class Stacked(list[Item]):
+    """The items of one array or tensor, which can go to the device without being taken apart."""
+
+    def __init__(self, items: Iterable[Item], batch: Block) -> None:
+        super().__init__(items)
+        self.batch = batch
+
+
+def _as_stack(items: Stacked, settings: Settings, ranges: dict[str, Range]) -> tuple[Block, Encoding] | None:
+    """The batch as pieces, if no rule would cut, shrink or refuse its pictures."""
+    rules, batch = settings.rules, items.batch
+    if not items or rules.tile or rules.max_side or rules.bands:
+        return None
+    for first in read(items[:1], rules, ranges, 1 << 30):
+        if first.raster and (first.raster.kind == "fixed" or rules.value_range or first.raster.kind in ranges):
+            height, width = first.raster.pixels.shape[:2]
+            if min(height, width) >= settings.method.min_side and height * width <= rules.max_area:
+                return (batch.movedim(1, -1) if isinstance(batch, torch.Tensor) else batch)[:, None], first.encoding
+    return None
 
 
 def describe(
@@ -176,21 +125,21 @@ def describe(
     stop_at_skip: bool = False,
 ) -> Iterator[Chunk]:
     """Chunks of bounded size. If `timed`, also one after a second, and then at intervals of up to a minute."""
-    batcher, chunk = _Batcher(settings, resources), Chunk()
+    batcher, cut = Batcher(settings, resources), []
+    if isinstance(items, Stacked) and (whole := _as_stack(items, settings, ranges)):
+        with progress("indexing", len(items), "images") as bar:
+            for span in spans(len(items), 4 * batcher.batch_pixels // math.prod(whole[0].shape[2:4])):
+                batcher.add_stack(whole[0][span.start : span.stop], whole[1])
+                bar.update(len(span))
+        yield _finish([(Described(item.name, item.place, 0, 0, ("",)), None) for item in items], batcher.drain())
+        return
     start = last = time.monotonic()
     for loaded in read(items, settings.rules, ranges, resources.memory):
-        try:
-            chunk.pictures.append(_cut(loaded, settings, query, batcher))
-        except ImageError as error:
-            chunk.skipped.append((loaded.item, str(error)))
+        cut.append(_cut(loaded, settings, query, batcher))
         now = time.monotonic()
         due = timed and now - last > min(60, max(1, (now - start) / 4))
-        if (
-            due
-            or (stop_at_skip and chunk.skipped)
-            or batcher.bytes > min(_CHUNK_BYTES, resources.memory // 8)
-        ):
-            yield _finish(chunk, batcher.drain())
-            chunk, last = Chunk(), time.monotonic()
-    if chunk.pictures or chunk.skipped:
-        yield _finish(chunk, batcher.drain())
+        if due or (stop_at_skip and cut[-1][1]) or batcher.bytes > min(_CHUNK_BYTES, resources.memory // 8):
+            yield _finish(cut, batcher.drain())
+            cut, last = [], time.monotonic()
+    if cut:
+        yield _finish(cut, batcher.drain())

@@ -26,8 +26,7 @@ class Settings:
         for name in ("tile", "max_side"):
             side = getattr(self.rules, name)
             require(
-                (side or least) >= least,
-                f"{name}={side} is below the {least} pixels that {self.method.name} needs",
+                (side or least) >= least, f"{name}={side} is below the {least} pixels that {self.method.name} needs"
             )
 
     @classmethod

@@ -37,13 +37,12 @@ def test_search_formats_agree(cli, stored, folder):
     keys = [hit["key"] for hit in result["hits"]]
     assert result["query"] == "pictures/kind1/2.png" and keys == stored.search(query, 5).keys[0]
     assert [
-        row["key"]
-        for row in csv.DictReader(io.StringIO(cli("search", "i", query, "-k", 5, "--format", "csv").out))
+        row["key"] for row in csv.DictReader(io.StringIO(cli("search", "i", query, "-k", 5, "--format", "csv").out))
     ] == keys
     assert keys[4] in cli("search", "i", query).out
-    assert json.loads(cli("search", "i", "--key", keys[1], "--radius", 0, "--format", "json").out)[0][
-        "hits"
-    ] == [{"key": keys[1], "distance": 0}]
+    assert json.loads(cli("search", "i", "--key", keys[1], "--radius", 0, "--format", "json").out)[0]["hits"] == [
+        {"key": keys[1], "distance": 0}
+    ]
 
 
 def test_outputs_hold_what_python_returns(cli, stored, tmp_path):
@@ -64,14 +63,10 @@ def test_outputs_hold_what_python_returns(cli, stored, tmp_path):
 def test_evaluate_and_the_plots(cli, stored, folder):
     scores = json.loads(cli("evaluate", "i", "--labels", "folder", "--format", "json", "--plot", "p.png").out)
     fields = {"retrieval_rate", "precision_at_10", "precision_at_20", "mean_average_precision", "mean_rank"}
-    assert scores["retrieval_rate"] > 90 and set(scores["per_class"]["pictures/kind0"]) == fields <= set(
-        scores
-    )
+    assert scores["retrieval_rate"] > 90 and set(scores["per_class"]["pictures/kind0"]) == fields <= set(scores)
     assert (
         "all 7 queries"
-        in cli(
-            "evaluate", "i", "--labels", "source", "--queries", 7, "--leave-out", "--rerank", "diffusion"
-        ).out
+        in cli("evaluate", "i", "--labels", "source", "--queries", 7, "--leave-out", "--rerank", "diffusion").out
     )
     cli("heatmap", "i", "-o", "a.png")
     cli("heatmap", "i", "-o", "b.png", "--labels", "folder")
@@ -158,9 +153,7 @@ def test_awkward_names_stay_text(cli, tmp_path, monkeypatch):
     keys = sorted(f"=cmd/{name}" for name in names)
     cli("index", "=cmd", "-o", "i", "--method", "weibull")
     rows = list(
-        csv.DictReader(
-            io.StringIO(cli("search", "i", "=cmd", "-k", 1, "--format", "csv", "--html", "p.html").out)
-        )
+        csv.DictReader(io.StringIO(cli("search", "i", "=cmd", "-k", 1, "--format", "csv", "--html", "p.html").out))
     )
     assert [row["key"] for row in rows] == [f"'{key}" for key in keys]
     assert "\x1b" not in cli("search", "i", "=cmd").out
@@ -171,9 +164,7 @@ def test_awkward_names_stay_text(cli, tmp_path, monkeypatch):
         text.append,
     )
     parser.feed((tmp_path / "p.html").read_text(encoding="utf-8"))
-    assert set(keys) <= set(text) and not any(
-        tag == "script" or "onload" in attributes for tag, attributes in tags
-    )
+    assert set(keys) <= set(text) and not any(tag == "script" or "onload" in attributes for tag, attributes in tags)
     assert [attributes["src"][:15] for tag, attributes in tags if tag == "img"] == ["data:image/jpeg"] * 12
 
 

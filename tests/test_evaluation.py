@@ -29,27 +29,20 @@ def test_average_precision_equals_scikit_learn():
     random = np.random.default_rng(0)
     matrix, labels = random.random((40, 40)), random.integers(4, size=40)
     expected = np.mean([average_precision_score(labels == label, -row) for label, row in zip(labels, matrix)])
-    assert gpuret.evaluate(torch.tensor(matrix), labels).mean_average_precision == pytest.approx(
-        100 * expected
-    )
+    assert gpuret.evaluate(torch.tensor(matrix), labels).mean_average_precision == pytest.approx(100 * expected)
 
 
 def test_streaming_equals_the_whole_matrix(device):
-    index, labels = (
-        Index.build(textures(5, 10), "wc", tile=32, memory="1M", device=device),
-        np.arange(200) // 40,
-    )
+    index, labels = (Index.build(textures(5, 10), "wc", tile=32, memory="1M", device=device), np.arange(200) // 40)
     for options in ({}, {"queries": 30}, {"leave_out": True}):
         streamed, whole = (gpuret.evaluate(source, labels, **options) for source in (index, index.pairwise()))
-        assert streamed.mean_rank == pytest.approx(
-            whole.mean_rank, rel=1e-3
-        ) and streamed.queries == options.get("queries", 200)
+        assert streamed.mean_rank == pytest.approx(whole.mean_rank, rel=1e-3) and streamed.queries == options.get(
+            "queries", 200
+        )
 
 
 ROWS = [
-    (f"pictures/kind{kind}/{seed}.png", ["oak", "pine, red", "élm"][kind])
-    for kind in range(3)
-    for seed in range(4)
+    (f"pictures/kind{kind}/{seed}.png", ["oak", "pine, red", "élm"][kind]) for kind in range(3) for seed in range(4)
 ]
 
 
@@ -83,9 +76,7 @@ def test_lists_as_spreadsheets_save_them(form, folder, tmp_path):
 
 def test_a_text_list_may_hold_commas_and_missing_files(folder, tmp_path):
     (folder / "kind0" / "0.png").rename(folder / "kind0" / "a, b.png")
-    (tmp_path / "list.txt").write_text(
-        f"pictures/kind0/gone.png\npictures/kind0/a, b.png\n\n{folder}/kind1/0.png"
-    )
+    (tmp_path / "list.txt").write_text(f"pictures/kind0/gone.png\npictures/kind0/a, b.png\n\n{folder}/kind1/0.png")
     index = Index.build(tmp_path / "list.txt", "weibull")
     assert index.keys == ["pictures/kind0/a, b.png", "pictures/kind1/0.png"] and len(index.skipped) == 1
 
@@ -123,9 +114,7 @@ def test_an_oversized_list_is_refused_unread(tmp_path):
 def test_histograms_give_the_methods_own_distances(kind, device):
     edges = np.array([[8, 14, 20, 27], [5, 9, 21, 22], [1, 12, 19, 42]])
     method, pictures = kind(thresholds=np.take(tuning.EDGES, edges).ravel()), textures()[..., 0]
-    below = tuning._Histograms(method).extract(torch.tensor(pictures, device=device)[:, None, None].float())[
-        "below"
-    ]
+    below = tuning._Histograms(method).extract(torch.tensor(pictures, device=device)[:, None, None].float())["below"]
     distances = tuning._Sample(method, below, [0] * 12).distances(edges, np.array(method.weights))
     assert_close(distances, Index.build(pictures, method, device=device).pairwise(), 2e-3)
 
@@ -165,9 +154,7 @@ def test_diagnosis_agrees_with_the_index_and_with_scipy(device):
     found = gpuret.diagnose(picture, device=device)
     assert_close(found.shape, Index.build(picture).features["shape"][0])
     law = stats.weibull_min(found.shape[3], scale=found.scale[3])
-    assert found.margin_gaps[3] == pytest.approx(
-        stats.kstest(found.magnitudes[3], law.cdf).statistic, abs=1e-4
-    )
+    assert found.margin_gaps[3] == pytest.approx(stats.kstest(found.magnitudes[3], law.cdf).statistic, abs=1e-4)
     assert stats.kstest(found.samples[3], law.cdf).pvalue > 0.001
     t = found.copulas["t"]
     assert (

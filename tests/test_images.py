@@ -64,9 +64,7 @@ def png(width, height, colour, interlaced, data):
 
 
 ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
-INTERLACED = png(
-    64, 48, 2, 1, b"".join(b"\0" + row.tobytes() for y, x, dy, dx in ADAM7 for row in RGB[y::dy, x::dx])
-)
+INTERLACED = png(64, 48, 2, 1, b"".join(b"\0" + row.tobytes() for y, x, dy, dx in ADAM7 for row in RGB[y::dy, x::dx]))
 INKS = np.dstack([255 - RGB, 0 * GRAY])
 FORMS = {
     "a.png": (saver(RGB), RGB),
@@ -132,17 +130,13 @@ def test_exif_orientation_gives_the_upright_picture(orientation, name, lazily, t
     Image.fromarray(GRAY * np.uint16(257) if name == "deep.png" else RGB).save(tmp_path / name, exif=exif)
     monkeypatch.setattr(decoding, "STRIP_PIXELS", 1 if lazily else 1 << 21)
     with open(tmp_path / name, "rb") as file:
-        upright = np.atleast_3d(ImageOps.exif_transpose(Image.open(file))) / (
-            257 if name == "deep.png" else 1
-        )
+        upright = np.atleast_3d(ImageOps.exif_transpose(Image.open(file))) / (257 if name == "deep.png" else 1)
     assert_close(levels(tmp_path / name)[..., : upright.shape[2]], upright)
     tiles = Index.build(tmp_path / name, "weibull", tile=32).features["scale"]
     assert_close(tiles, Index.build(upright, "weibull", tile=32, value_range=(0, 255)).features["scale"])
 
 
-@pytest.mark.parametrize(
-    "write", [saver, lambda pixels: raw(imagecodecs.png_encode(pixels * np.uint16(257))), tiff]
-)
+@pytest.mark.parametrize("write", [saver, lambda pixels: raw(imagecodecs.png_encode(pixels * np.uint16(257))), tiff])
 def test_colour_under_transparent_pixels_does_not_count(write, tmp_path):
     pixels, expected = OPAQUE.copy(), RGB.astype(float)
     pixels[:20, :, 3], expected[:20] = 0, 127.5
@@ -154,11 +148,7 @@ def test_colour_under_transparent_pixels_does_not_count(write, tmp_path):
 def test_deep_collections_retrieve_like_their_8_bit_version(method):
     pictures = textures()
     expected = Index.build(pictures, method).pairwise()
-    for deep in (
-        np.rint(pictures * (4095 / 255)).astype(np.uint16),
-        pictures / 255,
-        pictures.astype(np.float32),
-    ):
+    for deep in (np.rint(pictures * (4095 / 255)).astype(np.uint16), pictures / 255, pictures.astype(np.float32)):
         actual = Index.build(deep, method).pairwise()
         assert (actual - expected).abs().mean() < 0.03 * expected.mean()
 
@@ -169,9 +159,7 @@ def test_the_value_range_is_stored_and_later_values_are_not_clipped(tmp_path):
     index = Index.load(tmp_path / "i").add(twelve[0] * np.uint16(8))
     assert index.ranges == {"integer": (0, 4095)}
     assert_close(index.features["scale"][-1], 8 * index.features["scale"][0])
-    ranged = Index.build(
-        [twelve[0] + np.uint16(500), textures()[0]], gpuret.Weibull(dither=0), value_range=(500, 4580)
-    )
+    ranged = Index.build([twelve[0] + np.uint16(500), textures()[0]], gpuret.Weibull(dither=0), value_range=(500, 4580))
     assert ranged.pairwise()[0, 1] < 1e-6
 
 
@@ -190,6 +178,37 @@ def test_many_bands_are_named_and_can_be_picked(tmp_path):
     assert_close(levels(tmp_path / "a.tif", bands=(5, 4, 3)), RGB[..., ::-1].copy())
     with pytest.raises(gpuret.GpuretError, match="cannot pick band 13"):
         Index.build(tmp_path, bands=13)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"byteorder": ">"},
+        {"compression": "lzw", "rowsperstrip": 7},
+        {"compression": "zlib", "tile": (48, 32)},
+        {"planarconfig": "separate"},
+        {"planarconfig": "separate", "tile": (16, 16)},
+    ],
+)
+@pytest.mark.parametrize("rules", [{}, {"tile": 40}, {"max_side": 64}, {"bands": 1, "tile": 40}])
+def test_a_streamed_tiff_equals_a_whole_one(layout, rules, tmp_path, monkeypatch):
+    pixels = texture(1, height=150, width=90) * np.uint16(16)
+    stored = pixels.transpose(2, 0, 1) if "planarconfig" in layout else pixels
+    tifffile.imwrite(tmp_path / "a.tif", stored, photometric="rgb", **layout)
+    monkeypatch.setattr("gpuret.images.tiff.WHOLE_BYTES", 0)
+    actual, expected = (Index.build(source, "weibull", **rules).features["scale"] for source in (tmp_path, pixels))
+    assert_close(actual, expected, 1e-6)
+
+
+def test_damage_deep_in_a_streamed_tiff_shifts_no_key(folder, monkeypatch):
+    clean = Index.build(folder, "weibull", tile=32)
+    tifffile.imwrite(path := folder / "kind1" / "0.tif", texture(1, height=256), compression="zlib", rowsperstrip=32)
+    path.write_bytes(path.read_bytes()[:-2000] + bytes(2000))
+    monkeypatch.setattr("gpuret.images.tiff.WHOLE_BYTES", 0)
+    index = Index.build(folder, "weibull", tile=32)
+    assert_same_index(index, clean)
+    assert "from row 224" in index.skipped[str(path)]
 
 
 def test_max_side_shrinks_like_pillow(tmp_path):
@@ -228,7 +247,8 @@ def test_bad_files_are_skipped_with_reasons_and_shift_no_key(folder, tmp_path):
     index = Index.build(folder, "weibull")
     assert_same_index(index, clean)
     reasons = {
-        "half.jpg": "truncated", "half.tif": "truncated", "empty.png": "empty", "text.png": "not a PNG", "link.png": "dangling",
+        "half.jpg": "truncated", "half.tif": "truncated", "empty.png": "empty", "text.png": "not a PNG",
+        "link.png": "dangling",
         "bomb.png": "--max-pixels", "small.png": "32x32", "nan.tif": "NaN", "pipe.png": "regular file",
     }  # fmt: skip
     assert set(index.skipped) == {str(bad / f"0-{name}") for name in reasons}
@@ -239,15 +259,11 @@ def test_bad_files_are_skipped_with_reasons_and_shift_no_key(folder, tmp_path):
     with pytest.raises(gpuret.ImageError, match="0-half"):
         index.search([bad / "0.png", bad / "0-half.jpg"])
     (bad / "0-half.jpg").write_bytes(jpeg.getvalue())
-    assert (
-        index.add(folder).keys[-1] == "pictures/kind1/0-half.jpg" and len(index.skipped) == len(reasons) - 1
-    )
+    assert index.add(folder).keys[-1] == "pictures/kind1/0-half.jpg" and len(index.skipped) == len(reasons) - 1
 
 
 def test_a_file_that_vanishes_after_listing_is_skipped(folder, monkeypatch):
-    monkeypatch.setattr(
-        "gpuret.index.settle_ranges", lambda items, *_: (folder / "kind0" / "1.png").unlink() or items
-    )
+    monkeypatch.setattr("gpuret.index.settle_ranges", lambda items, *_: (folder / "kind0" / "1.png").unlink() or items)
     index = Index.build(folder, "weibull")
     assert len(index) == 11 and list(index.skipped.values()) == ["No such file or directory"]
 
@@ -307,6 +323,14 @@ def test_every_kind_of_image_in_memory_gives_the_same_features(device):
         assert_same_index(Index.build(images, "weibull", device=device), expected)
     assert (batch == textures()).all()
     assert_same_index(Index.build(batch[..., 0], "weibull"), Index.build(list(tensor[:, 0]), "weibull"))
+
+
+def test_a_bad_picture_in_a_batch_is_skipped_and_the_batch_is_left_alone():
+    batch = torch.tensor(textures()).permute(0, 3, 1, 2).contiguous() / 255
+    batch[3, 1, 5, 5] = torch.inf
+    before, index = batch.clone(), Index.build(batch, "weibull")
+    assert index.skipped == {"3": "has NaN or infinite pixels"} and torch.equal(batch, before)
+    assert_same_index(index, Index.build(textures(), "weibull").remove("3"))
 
 
 def test_keys_pair_with_images_in_the_order_given(folder):

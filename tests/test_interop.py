@@ -42,9 +42,7 @@ def test_the_graph_suits_scikit_learn(index):
     assert (KNeighborsClassifier(3, metric="precomputed").fit(graph, LABELS).predict(graph) == LABELS).all()
     radius = float(hits.distances.max())
     clusters = DBSCAN(radius, min_samples=2, metric="precomputed")
-    assert (
-        clusters.fit_predict(index.knn(radius=radius).to_sparse()) == clusters.fit_predict(index.pairwise())
-    ).all()
+    assert (clusters.fit_predict(index.knn(radius=radius).to_sparse()) == clusters.fit_predict(index.pairwise())).all()
 
 
 def test_faiss_finds_the_same_neighbours(tmp_path):

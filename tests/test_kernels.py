@@ -24,9 +24,7 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not
 def run_twins(argument, interpret):
     environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
     command = [sys.executable, "-m", "tests.twins", argument]
-    done = subprocess.run(
-        command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True
-    )
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -53,9 +51,7 @@ def test_triton_equals_pytorch_on_cuda(check):
 @needs_cuda
 @pytest.mark.parametrize("method", METHODS)
 def test_cuda_equals_cpu(method):
-    cpu, cuda = (
-        gpuret.Index.build(textures(), method, device=device).pairwise() for device in ("cpu", "cuda")
-    )
+    cpu, cuda = (gpuret.Index.build(textures(), method, device=device).pairwise() for device in ("cpu", "cuda"))
     assert_close(cuda, cpu, 5e-3)
 
 
@@ -103,15 +99,11 @@ def plain_correlogram(response, thresholds, across, partners):
     for level, k in np.ndindex(out.shape):
         pixels = np.argwhere(levels == level + 1)
         mates = [pixel + sign * np.array(partners[k]) for pixel in pixels for sign in (1, -1)]
-        out[level, k] = sum(inside(*at) and levels[tuple(at)] == level + 1 for at in mates) / max(
-            1, len(mates)
-        )
+        out[level, k] = sum(inside(*at) and levels[tuple(at)] == level + 1 for at in mates) / max(1, len(mates))
     return out
 
 
-@pytest.mark.parametrize(
-    "geometry", [Geometry((1, 1), ((1, -1), (3, -3), (0, 9))), Geometry(None, ((2, 0), (400, 0)))]
-)
+@pytest.mark.parametrize("geometry", [Geometry((1, 1), ((1, -1), (3, -3), (0, 9))), Geometry(None, ((2, 0), (400, 0)))])
 def test_counts_equal_a_plain_loop(geometry, device):
     response = np.random.default_rng(0).standard_normal((300, 7)).astype(np.float32)
     response[:, 0] = 9  # a whole column at the top level, longer than a byte can count
@@ -123,21 +115,14 @@ def test_wc_equals_a_plain_loop_over_pywavelets(device):
     import pywt
 
     gray, expected = texture(1, height=50, width=41)[..., 0], []
-    for scale, (horizontal, vertical, _) in enumerate(
-        pywt.wavedec2(gray.astype(float), "db2", level=3)[:0:-1]
-    ):
+    for scale, (horizontal, vertical, _) in enumerate(pywt.wavedec2(gray.astype(float), "db2", level=3)[:0:-1]):
         for band, (dy, dx) in ((horizontal, (0, 1)), (vertical, (1, 0))):
             expected.append(
                 plain_correlogram(
-                    abs(band) / 2**scale - TIE,
-                    (0.5, 2, 6, 18),
-                    None,
-                    [(k * dy, k * dx) for k in (1, 2, 3, 4)],
+                    abs(band) / 2**scale - TIE, (0.5, 2, 6, 18), None, [(k * dy, k * dx) for k in (1, 2, 3, 4)]
                 )
             )
-    assert_close(
-        gpuret.Index.build(gray, "wc", device=device).features["correlogram"][0], np.ravel(expected), 1e-6
-    )
+    assert_close(gpuret.Index.build(gray, "wc", device=device).features["correlogram"][0], np.ravel(expected), 1e-6)
 
 
 def test_gwc_equals_a_plain_loop_over_direct_filtering(device):
@@ -154,9 +139,7 @@ def test_gwc_equals_a_plain_loop_over_direct_filtering(device):
                     response, method.thresholds[4 * scale : 4 * scale + 4], (round(sin), round(cos)), partners
                 )
             )
-    assert_close(
-        gpuret.Index.build(gray, method, device=device).features["correlogram"][0], np.ravel(expected), 1e-6
-    )
+    assert_close(gpuret.Index.build(gray, method, device=device).features["correlogram"][0], np.ravel(expected), 1e-6)
 
 
 @pytest.mark.parametrize("name", ["gwc", "wc"])

@@ -43,9 +43,7 @@ def test_degenerate_pictures_stay_finite_and_apart(method, device):
 
 @every_method
 @given(
-    sizes=st.lists(
-        st.tuples(st.sampled_from([32, 47, 64]), st.sampled_from([33, 64, 200])), min_size=2, max_size=5
-    ),
+    sizes=st.lists(st.tuples(st.sampled_from([32, 47, 64]), st.sampled_from([33, 64, 200])), min_size=2, max_size=5),
     memory=st.sampled_from(["1M", "8M", "1G"]),
 )
 def test_results_do_not_depend_on_batches_or_blocks(method, sizes, memory):
@@ -73,18 +71,14 @@ def test_an_exact_copy_ranks_before_near_ones(method, device):
 
 @pytest.mark.parametrize("kind", [gpuret.Copula, gpuret.Weibull, gpuret.GGD])
 def test_levels_gain_an_axis_and_their_distances_add(kind, device):
-    both, first, second = (
-        Index.build(textures(), kind(levels=levels), device=device) for levels in [(1, 2), 1, 2]
-    )
+    both, first, second = (Index.build(textures(), kind(levels=levels), device=device) for levels in [(1, 2), 1, 2])
     assert both.features["shape"].shape == (12, 2, first.features["shape"].shape[1])
     assert_close(both.pairwise(), first.pairwise() + second.pairwise())
 
 
 def test_copula_features_have_the_documented_shapes():
     for gray, p in ((False, 18), (True, 6)):
-        shapes = {
-            name: tuple(value.shape) for name, value in Index.build(textures(), gray=gray).features.items()
-        }
+        shapes = {name: tuple(value.shape) for name, value in Index.build(textures(), gray=gray).features.items()}
         assert shapes == {"shape": (12, p), "scale": (12, p), "correlation": (12, p, p), "dof": (12,)}
 
 

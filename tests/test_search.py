@@ -139,9 +139,7 @@ def test_running_out_of_memory_gives_smaller_blocks_and_the_same_result(monkeypa
         return call
 
     monkeypatch.setattr(gpuret.Weibull, "extract", limited(extract, len))
-    monkeypatch.setattr(
-        gpuret.Weibull, "score", limited(score, lambda a, b: len(a["shape"]) * len(b["shape"]))
-    )
+    monkeypatch.setattr(gpuret.Weibull, "score", limited(score, lambda a, b: len(a["shape"]) * len(b["shape"])))
     index = Index.build(textures(), "weibull")
     assert_close(index.pairwise(), matrix)
     assert torch.equal(index.knn(3).indices, graph.indices)
@@ -186,19 +184,14 @@ def test_an_interrupted_job_resumes_without_repeating_work(job, tmp_path, monkey
     assert len(calls) == len(set(calls)) + 1 and not list(tmp_path.glob("*.partial"))
     if job == "pairwise":
         assert_close(np.load(output), index.pairwise())
-        assert json.loads((tmp_path / "out.keys.json").read_text()) == {
-            "rows": index.keys,
-            "columns": index.keys,
-        }
+        assert json.loads((tmp_path / "out.keys.json").read_text()) == {"rows": index.keys, "columns": index.keys}
     else:
         assert np.load(output)["indices"].tolist() == index.knn(**request).indices.tolist()
 
 
 def test_partial_work_for_other_features_is_discarded(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "gpuret.index.atomic", lambda *_, **__: 1 / 0
-        )  # fails at the keys, when all else is done
+        patch.setattr("gpuret.index.atomic", lambda *_, **__: 1 / 0)  # fails at the keys, when all else is done
         with pytest.raises(ZeroDivisionError):
             Index.build(textures(), "weibull").write_pairwise(tmp_path / "m.npy")
     other = Index.build(textures()[::-1], "weibull")
@@ -218,10 +211,7 @@ def test_a_query_of_any_size_works_against_tiles():
 def test_diffusion_equals_a_dense_solve_and_follows_a_curve(device):
     t = torch.linspace(0, 3, 60)
     x = torch.zeros(120, 64)
-    x[:, 0], x[:, 1] = (
-        (t / 6).repeat(2),
-        torch.tensor([0.0, 0.12]).repeat_interleave(60),
-    )  # two parallel lines
+    x[:, 0], x[:, 1] = ((t / 6).repeat(2), torch.tensor([0.0, 0.12]).repeat_interleave(60))  # two parallel lines
     engine = Engine(gpuret.Signature(), {"vector": x.to(device)}, Resources.choose(device))
     request = Request(59, None, None, "diffusion")
     plain, reranked = (
@@ -231,9 +221,7 @@ def test_diffusion_equals_a_dense_solve_and_follows_a_curve(device):
 
     graph = engine.graph(request)
     half = torch.zeros(120, 120, device=device).scatter_(1, graph.neighbours, graph.weights)
-    distances, columns, _ = engine.search(
-        {"vector": x[30:31].to(device)}, [1], Request(120, None, None, None)
-    )
+    distances, columns, _ = engine.search({"vector": x[30:31].to(device)}, [1], Request(120, None, None, None))
     seed = (torch.eye(120, device=device) - diffusion.ALPHA * (half + half.T))[columns[0]][
         :, columns[0]
     ] @ graph._spread(distances, columns)[0]

@@ -38,9 +38,7 @@ def test_score_tables_equal_scipy(dof, device):
     z = torch.linspace(-20, 2.3, 997, dtype=torch.float64, device=device)[None, None]
     scores = copula.Sample(z).scores(z.new_tensor([dof])).t * math.sqrt(dof)
     assert_close(scores, stats.t.ppf(-np.expm1(-np.exp(z.cpu().numpy())), dof), 4e-3)
-    assert_close(
-        scores[..., 700:930], stats.t.ppf(-np.expm1(-np.exp(z.cpu().numpy())), dof)[..., 700:930], 3e-4
-    )
+    assert_close(scores[..., 700:930], stats.t.ppf(-np.expm1(-np.exp(z.cpu().numpy())), dof)[..., 700:930], 3e-4)
 
 
 @pytest.mark.parametrize("dof", [2.0, 11.0, 200.0])
@@ -79,19 +77,13 @@ def test_generalised_gaussian_fit_equals_scipy(shape, device):
     assert [float(fitted), float(log_scale.exp())] == pytest.approx([expected, scale], rel=2e-3)
 
 
-@pytest.mark.parametrize(
-    ("a", "b"), [((1.3, 2.0), (1.9, 1.5)), ((2.0, 1.0), (2.1, 1.05)), ((1.0, 0.5), (1.4, 2.0))]
-)
+@pytest.mark.parametrize(("a", "b"), [((1.3, 2.0), (1.9, 1.5)), ((2.0, 1.0), (2.1, 1.05)), ((1.0, 0.5), (1.4, 2.0))])
 def test_closed_forms_equal_numerical_integration(a, b):
     arguments = [torch.tensor(value, dtype=torch.float64) for k, s in (a, b) for value in (k, math.log(s))]
     laws = [stats.weibull_min(k, scale=s) for k, s in (a, b)]
-    assert float(weibull.symmetric_kl(*arguments)) == pytest.approx(
-        symmetric_integral(*laws, 0, 60), rel=1e-5
-    )
+    assert float(weibull.symmetric_kl(*arguments)) == pytest.approx(symmetric_integral(*laws, 0, 60), rel=1e-5)
     laws = [stats.gennorm(k, scale=s) for k, s in (a, b)]
-    assert float(gengauss.symmetric_kl(*arguments)) == pytest.approx(
-        2 * symmetric_integral(*laws, 0, 60), rel=1e-5
-    )
+    assert float(gengauss.symmetric_kl(*arguments)) == pytest.approx(2 * symmetric_integral(*laws, 0, 60), rel=1e-5)
 
 
 def test_very_unlike_shapes_stay_finite():
@@ -124,8 +116,7 @@ def test_mggd_fit_equals_a_general_optimiser(beta, device):
         return lower @ lower.T
 
     best = optimize.minimize(
-        lambda v: -mggd_log_density(x, matrix(v), beta).mean(),
-        np.linalg.cholesky(DISPERSION)[np.tril_indices(3)],
+        lambda v: -mggd_log_density(x, matrix(v), beta).mean(), np.linalg.cholesky(DISPERSION)[np.tril_indices(3)]
     )
     assert_close(gengauss.fit_dispersion(torch.tensor(x, device=device).float(), beta), matrix(best.x), 2e-3)
 
@@ -157,14 +148,10 @@ def test_copula_fit_recovers_known_parameters(dof, device):
 
 def test_copula_fit_is_within_a_nat_of_a_general_optimiser(device):
     method = gpuret.Copula()
-    pixels = (
-        torch.tensor(textures(1, 1, height=96, width=96), device=device).permute(0, 3, 1, 2)[:, None].float()
-    )
+    pixels = torch.tensor(textures(1, 1, height=96, width=96), device=device).permute(0, 3, 1, 2)[:, None].float()
     for logs in (logs_of(true_model(4.0), 1024, device), method.log_magnitudes(pixels)[0]):
         assert (
-            -1e-3
-            < likelihood_gap(logs[0].double().exp().cpu().numpy().T, reference.Model.of(method.fit(logs), 0))
-            < 1
+            -1e-3 < likelihood_gap(logs[0].double().exp().cpu().numpy().T, reference.Model.of(method.fit(logs), 0)) < 1
         )
 
 

@@ -261,19 +261,7 @@ def test_the_same_command_finishes_a_killed_job(moments, tmp_path):
     program = "import gpuret.cli, gpuret.pipeline as p; p._CHUNK_BYTES = 20_000; print(flush=True); gpuret.cli.main()"
 
     def start(path):
-        command = [
-            sys.executable,
-            "-c",
-            program,
-            "index",
-            folder,
-            "--tile",
-            "48",
-            "--memory",
-            "16M",
-            "-o",
-            path,
-        ]
+        command = [sys.executable, "-c", program, "index", folder, "--tile", "48", "--memory", "16M", "-o", path]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         process.stdout.readline()  # the imports are done
         return process, time.monotonic()
@@ -294,8 +282,7 @@ def test_the_same_command_finishes_a_killed_job(moments, tmp_path):
         index = Index.load(path)
         assert index.keys == clean.keys
         assert_close(
-            index.search_keys(clean.keys[::40], 480).distances,
-            clean.search_keys(clean.keys[::40], 480).distances,
+            index.search_keys(clean.keys[::40], 480).distances, clean.search_keys(clean.keys[::40], 480).distances
         )
         assert not list(path.glob("*tmp"))
     assert partial

@@ -97,31 +97,15 @@ def assert_outputs(expected):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_any_number_of_ranks_gives_the_results_of_one_process(ranks, expected):
-    others = [
-        "knn i -k 5 --shortlist 20 --rerank diffusion -o r.npz",
-        "index pictures -o s --method signature",
-    ]
+    others = ["knn i -k 5 --shortlist 20 --rerank diffusion -o r.npz", "index pictures -o s --method signature"]
     succeeds(ranks, "program.py", INDEX, PAIRWISE, KNN, *others)
     assert_outputs(expected)
-    assert_close(
-        np.load("r.npz")["distances"], expected.knn(5, shortlist=20, rerank="diffusion").distances, 0.02
-    )
+    assert_close(np.load("r.npz")["distances"], expected.knn(5, shortlist=20, rerank="diffusion").distances, 0.02)
     assert_same_index(Index.load("s"), Index.build("pictures", "signature"))
 
 
 def test_the_module_runs_with_fewer_images_than_ranks(expected):
-    succeeds(
-        3,
-        "-m",
-        "gpuret",
-        "index",
-        "pictures/kind0/0.png",
-        "pictures/kind0/1.png",
-        "-o",
-        "i",
-        "--max-side",
-        "64",
-    )
+    succeeds(3, "-m", "gpuret", "index", "pictures/kind0/0.png", "pictures/kind0/1.png", "-o", "i", "--max-side", "64")
     assert Index.load("i").keys == ["kind0/0.png", "kind0/1.png"]
 
 

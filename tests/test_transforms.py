@@ -43,9 +43,7 @@ def test_dwt_equals_pywavelets(size, wavelet, device):
 def test_gabor_responses_equal_direct_filtering(size, device):
     bank, x = GaborBank(), noise(1, *size)
     for scale in range(bank.scales):
-        expected = [
-            ndimage.correlate(x[0].double().numpy(), kernel, mode="mirror") for kernel in bank.kernels(scale)
-        ]
+        expected = [ndimage.correlate(x[0].double().numpy(), kernel, mode="mirror") for kernel in bank.kernels(scale)]
         assert relative_error(bank.responses(x.to(device), scale)[0], np.stack(expected)) < 1e-5
 
 

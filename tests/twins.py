@@ -31,9 +31,7 @@ def check_density(device):
     ]
     for method, gray in cases:
         with unfused():
-            prepared = method.prepare(
-                gpuret.Index.build(textures(5, 1), method, gray=gray, device=device).features
-            )
+            prepared = method.prepare(gpuret.Index.build(textures(5, 1), method, gray=gray, device=device).features)
         models = density.Models(*(prepared[f"{name}0"][:3] for name in density.Models._fields))
         listed = torch.tensor([2, 0, 2], device=device), torch.tensor([4, 4, 1], device=device)
         for pairs in (None, listed):
@@ -47,8 +45,7 @@ def check_absolute(device):
     random = torch.Generator().manual_seed(0)
     for rows, columns, dims, relative in [(67, 131, 19, True), (1, 3, 192, True), (65, 1, 7, False)]:
         a, b, weights = (
-            torch.rand(shape, generator=random).to(device)
-            for shape in [(rows, dims), (columns, dims), (dims,)]
+            torch.rand(shape, generator=random).to(device) for shape in [(rows, dims), (columns, dims), (dims,)]
         )
         with unfused():
             expected = absolute.absolute_distances(a, b, weights, relative)
@@ -59,10 +56,7 @@ def check_correlogram(device):
     from gpuret.kernels.fused import correlogram as fused
 
     response = torch.randn((2, 41, 83), generator=torch.Generator().manual_seed(0)).to(device)[:, 3:, 2:-4]
-    for geometry in [
-        correlogram.Geometry((1, -1), ((1, 1), (-5, 7), (50, 0))),
-        correlogram.Geometry(None, ((0, 2),)),
-    ]:
+    for geometry in [correlogram.Geometry((1, -1), ((1, 1), (-5, 7), (50, 0))), correlogram.Geometry(None, ((0, 2),))]:
         arguments = (response, (0.1, 0.4, 0.9, 1.5), geometry)
         with unfused():
             expected = correlogram.level_counts(*arguments)
@@ -75,9 +69,7 @@ def check_dispatch(device):
         with unfused():
             expected = gpuret.Index.build(textures(3, 1), method, gray=True, device=device).pairwise()
         with mock.patch("gpuret.kernels.triton_runs", return_value=True):
-            assert_close(
-                gpuret.Index.build(textures(3, 1), method, gray=True, device=device).pairwise(), expected
-            )
+            assert_close(gpuret.Index.build(textures(3, 1), method, gray=True, device=device).pairwise(), expected)
 
 
 CHECKS = [check_density, check_absolute, check_correlogram, check_dispatch]
@@ -98,12 +90,7 @@ def compile_all(capability):
     )
     cases = {
         "density": (density, density.density_kernel, density.constants(18, 128, False, False, False), longs),
-        "density, listed": (
-            density,
-            density.density_kernel,
-            density.constants(18, 128, True, False, False),
-            longs,
-        ),
+        "density, listed": (density, density.density_kernel, density.constants(18, 128, True, False, False), longs),
         "density, Gaussian, random": (
             density,
             density.density_kernel,
@@ -119,17 +106,13 @@ def compile_all(capability):
             p.name: "constexpr" if p.is_constexpr else p.annotation_type or pointers.get(p.name, "*fp32")
             for p in kernel.params
         }
-        aligned = {
-            (i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"
-        }
+        aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
         source = ASTSource(kernel, signature, constants, aligned)
         built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": module.WARPS})
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(built.asm["cubin"])
             file.flush()
-            usage = subprocess.check_output(
-                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-            )
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
         report[name] = {"registers": registers, "spilled": stack, "tf32": "tf32" in built.asm["ptx"]}
     return report

@@ -8,11 +8,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from gpuret.cli.parser import make_parser
+from gpuret.cli.printing import visible
 from gpuret.errors import GpuretError, UsageError
 
 
+class _Visible(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return visible(record.getMessage())
+
+
 def _fail(message: object, status: int) -> int:
-    print("gpuret:", " ".join(str(message).splitlines()), file=sys.stderr)
+    print("gpuret:", visible(message), file=sys.stderr)
     return status
 
 
@@ -20,6 +26,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     log, handler = logging.getLogger("gpuret"), logging.StreamHandler()
     level = log.level
+    handler.setFormatter(_Visible())
     try:
         parsed = make_parser().parse_args(arguments)
         log.addHandler(handler)

@@ -62,9 +62,7 @@ def _settings(args: Namespace) -> dict[str, Any]:
             raise GpuretError(f"{path} is not a file from gpuret tune ({error!r})") from None
         require(args.method in (None, values["method"]), f"{path} is for --method {values['method']}")
     for name, _ in args.set:
-        require(
-            name not in vars(args) and name != "team", f"{name} is not an option of the method; see --help"
-        )
+        require(name not in vars(args) and name != "team", f"{name} is not an option of the method; see --help")
     given = {"method": args.method, **_rules(args)}
     return values | dict(args.set) | {name: value for name, value in given.items() if value is not None}
 
@@ -79,17 +77,8 @@ def index(args: Namespace) -> None:
         options = {"strict": args.strict, "prune": args.prune, **_settings(args), **_resources(args)}
         if done := index_into(args.output, args.sources, team=team, **options):
             hint = f" (gpuret info {args.output} lists them)" * bool(done.skipped)
-            counts = (
-                f"{done.indexed:,} files indexed, {done.unchanged:,} unchanged, {len(done.skipped):,} skipped"
-            )
-            log.info(
-                "%s: %s rows; %s%s; %.1f s",
-                args.output,
-                f"{done.rows:,}",
-                counts,
-                hint,
-                time.monotonic() - began,
-            )
+            counts = f"{done.indexed:,} files indexed, {done.unchanged:,} unchanged, {len(done.skipped):,} skipped"
+            log.info("%s: %s rows; %s%s; %.1f s", args.output, f"{done.rows:,}", counts, hint, time.monotonic() - began)
 
 
 def search(args: Namespace) -> None:
@@ -97,11 +86,7 @@ def search(args: Namespace) -> None:
     if args.html:
         check_writable(Path(args.html))
     loaded = _load(args)
-    hits = (
-        loaded.search_keys(args.key, **_request(args))
-        if args.key
-        else loaded.search(args.queries, **_request(args))
-    )
+    hits = loaded.search_keys(args.key, **_request(args)) if args.key else loaded.search(args.queries, **_request(args))
     if args.html:
         hits.save_html(args.html)
     print_hits(hits, args.format)
@@ -119,9 +104,7 @@ def pairwise(args: Namespace) -> None:
 def knn(args: Namespace) -> None:
     with launched_team() as team:
         if (hits := _load(args).write_knn(args.output, **_request(args), team=team)) is not None:
-            log.info(
-                "%s: %s neighbours of %s rows", args.output, f"{hits.indices.numel():,}", f"{len(hits):,}"
-            )
+            log.info("%s: %s neighbours of %s rows", args.output, f"{hits.indices.numel():,}", f"{len(hits):,}")
             for name, quantiles in hits.quantiles().items():
                 listed = ", ".join(f"{share:.0%} {value:.3g}" for share, value in quantiles.items())
                 log.info("distance quantiles, %s neighbours: %s", name, listed)
@@ -206,9 +189,7 @@ def tune(args: Namespace) -> None:
     result = tuning.tune(args.sources, labels=args.labels, **effort, **_settings(args), **_resources(args))
     with atomic(args.output, text=True) as file:
         json.dump(result.as_dict(), file, indent=1)
-    print_figures(
-        f"{result.after.queries} held-out images", [("before", result.before), ("after", result.after)]
-    )
+    print_figures(f"{result.after.queries} held-out images", [("before", result.before), ("after", result.after)])
     if result.after.mean_average_precision < result.before.mean_average_precision:
         log.warning("tuning did not help on the held-out images; keep the defaults, or label more images")
 
@@ -249,11 +230,7 @@ def _index_facts(collection: Collection) -> list[tuple[str, object]]:
         ("pictures", len(catalog.pictures)),
         ("state", "unfinished: run gpuret index again" if manifest.unfinished else "complete"),
         ("shards", f"{len(manifest.shards)}, {size_text(sum(shard.size for shard in manifest.shards))}"),
-        *(
-            (name, f"{value!s:.100}")
-            for name, value in collection.settings.values().items()
-            if value is not None
-        ),
+        *((name, f"{value!s:.100}") for name, value in collection.settings.values().items() if value is not None),
         *((f"{kind} range", f"{low:g}:{high:g}") for kind, (low, high) in manifest.ranges.items()),
         *((f"source {label}", place) for label, place in manifest.sources.items()),
         *(("skipped", f"{path}: {reason}") for path, reason in skipped_paths(collection).items()),

@@ -58,21 +58,9 @@ def _picture_rules(parser: argparse.ArgumentParser, tiles: bool = True) -> None:
 
 def _sources(parser: argparse.ArgumentParser, methods: str, required: bool = False) -> None:
     add = parser.add_argument
-    add(
-        "sources",
-        nargs="+",
-        metavar="SOURCE",
-        help="folders, images, tar archives, or .txt or .csv lists of paths",
-    )
+    add("sources", nargs="+", metavar="SOURCE", help="folders, images, tar archives, or .txt or .csv lists of paths")
     add("--method", metavar="NAME", required=required, help=methods)
-    add(
-        "--set",
-        type=_option,
-        action="append",
-        default=[],
-        metavar="OPTION=VALUE",
-        help="an option of the method",
-    )
+    add("--set", type=_option, action="append", default=[], metavar="OPTION=VALUE", help="an option of the method")
     _picture_rules(parser)
 
 
@@ -80,16 +68,12 @@ def _neighbours(parser: argparse.ArgumentParser, required: bool) -> None:
     how_many = parser.add_mutually_exclusive_group(required=required).add_argument
     how_many("-k", type=int, help="the number of neighbours" + " (16)" * (not required))
     how_many("--radius", type=float, metavar="R", help="all neighbours within this distance")
-    parser.add_argument(
-        "--shortlist", type=int, metavar="M", help="copula methods: score only M candidates exactly"
-    )
+    parser.add_argument("--shortlist", type=int, metavar="M", help="copula methods: score only M candidates exactly")
     _rerank(parser)
 
 
 def _rerank(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--rerank", choices=["diffusion"], help="reorder along the collection's neighbour graph"
-    )
+    parser.add_argument("--rerank", choices=["diffusion"], help="reorder along the collection's neighbour graph")
 
 
 def _labels(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -98,30 +82,21 @@ def _labels(parser: argparse.ArgumentParser, required: bool = True) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="gpuret", description="Retrieve images by texture, on a GPU or a CPU.", allow_abbrev=False
-    )
+    parser = _Parser(prog="gpuret", description="Retrieve images by texture, on a GPU or a CPU.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"gpuret {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(
         name: str, about: str, *, index: bool = True, output: str = "", computes: bool = True
     ) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            name, help=about, description=about[0].upper() + about[1:] + ".", allow_abbrev=False
-        )
+        sub = commands.add_parser(name, help=about, description=about[0].upper() + about[1:] + ".", allow_abbrev=False)
         if index:
             sub.add_argument("index", metavar="INDEX")
         if output:
             sub.add_argument("-o", "--output", required=True, metavar=output)
         if computes:
             add = sub.add_argument_group("resources").add_argument
-            add(
-                "--device",
-                default="auto",
-                metavar="auto|cpu|cuda|cuda:N",
-                help="auto takes CUDA if there is one",
-            )
+            add("--device", default="auto", metavar="auto|cpu|cuda|cuda:N", help="auto takes CUDA if there is one")
             add("--memory", metavar="SIZE", help="working memory beside features and results, such as 2G")
         return sub
 
@@ -129,10 +104,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("-o", "--output", default="gpuret-demo", metavar="DIR")
 
     sub = command(
-        "index",
-        "index pictures; run it again to resume, or to add new and changed files",
-        index=False,
-        output="INDEX",
+        "index", "index pictures; run it again to resume, or to add new and changed files", index=False, output="INDEX"
     )
     _sources(sub, "copula (default), signature, gaussian-copula, weibull, ggd, mggd, gwc, wc or ewc")
     sub.add_argument("--params", metavar="FILE.json", help="a method and options written by gpuret tune")
@@ -149,9 +121,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub = command("pairwise", "write the matrix of all distances", output="FILE.npy")
     sub.add_argument("other", nargs="?", metavar="OTHER_INDEX")
 
-    _neighbours(
-        command("knn", "write every row's nearest neighbours", output="FILE.npz|FILE.csv"), required=True
-    )
+    _neighbours(command("knn", "write every row's nearest neighbours", output="FILE.npz|FILE.csv"), required=True)
 
     sub = command("evaluate", "score retrieval against labels")
     _labels(sub)
@@ -161,10 +131,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--format", choices=["table", "json"], default="table")
     sub.add_argument("--plot", metavar="FILE", help="draw the rate against K and by class")
 
-    _labels(
-        command("heatmap", "draw the matrix, ordered by label or by clustering", output="FILE.png"),
-        required=False,
-    )
+    _labels(command("heatmap", "draw the matrix, ordered by label or by clustering", output="FILE.png"), required=False)
 
     command("remove", "drop rows", computes=False).add_argument("keys", nargs="+", metavar="KEY")
     sub = command("merge", "add other indexes' rows to an index", computes=False)
@@ -177,17 +144,12 @@ def make_parser() -> argparse.ArgumentParser:
     command("export", "write keys and features as plain arrays", output="FILE.npz", computes=False)
 
     sub = command(
-        "tune",
-        "fit a correlogram's thresholds and weights to labelled pictures",
-        index=False,
-        output="FILE.json",
+        "tune", "fit a correlogram's thresholds and weights to labelled pictures", index=False, output="FILE.json"
     )
     _sources(sub, "gwc, wc or ewc", required=True)
     _labels(sub)
     sub.add_argument("--generations", type=int, default=150, metavar="N", help="of the optimiser (150)")
-    sub.add_argument(
-        "--held-out", nargs="+", metavar="SOURCE", help="report on these, not on a third of the sources"
-    )
+    sub.add_argument("--held-out", nargs="+", metavar="SOURCE", help="report on these, not on a third of the sources")
 
     sub = command("diagnose", "show how well the models suit a picture", index=False, output="FILE.png")
     sub.add_argument("image", metavar="IMAGE")
@@ -195,10 +157,7 @@ def make_parser() -> argparse.ArgumentParser:
     _picture_rules(sub, tiles=False)
 
     sub = command(
-        "info",
-        "describe an index, or this machine's devices, versions and kernels",
-        index=False,
-        computes=False,
+        "info", "describe an index, or this machine's devices, versions and kernels", index=False, computes=False
     )
     sub.add_argument("index", nargs="?", metavar="INDEX")
     return parser

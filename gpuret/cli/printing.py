@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import TYPE_CHECKING
 
-from gpuret.hits import Hits
 from gpuret.sheets import write_csv
 
 if TYPE_CHECKING:
     from gpuret.evaluation.metrics import Figures
+    from gpuret.hits import Hits
 
 
 def visible(text: object) -> str:
@@ -27,13 +27,11 @@ def print_table(rows: Iterable[Sequence[object]], align: str) -> None:
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip())
 
 
-def print_hits(hits: Hits, style: str = "table") -> None:
+def print_hits(hits: "Hits", style: str = "table") -> None:
     if style == "csv":
         write_csv(sys.stdout, *hits.table())
     elif style == "json":
-        results = [
-            {"query": q, "hits": [{"key": key, "distance": d} for key, d in found]} for q, found in hits
-        ]
+        results = [{"query": q, "hits": [{"key": key, "distance": d} for key, d in found]} for q, found in hits]
         print(json.dumps(results, indent=1))
     else:
         for query, found in hits:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from scipy import optimize, stats
 from torch import Tensor
 
@@ -74,13 +73,7 @@ class Diagnosis:
     def verdict(self) -> str:
         best = min(self.copulas, key=lambda name: self.copulas[name].bic)
         gap = float(np.median(self.margin_gaps))
-        margins = (
-            "fit well"
-            if gap < 0.05
-            else "fit roughly"
-            if gap < 0.1
-            else "fit poorly; try --tile, or signature"
-        )
+        margins = "fit well" if gap < 0.05 else "fit roughly" if gap < 0.1 else "fit poorly; try --tile, or signature"
         return (
             f"The {best} copula is best by BIC; the t copula has {self.dof:.1f} degrees of freedom.\n"
             f"At a median Kolmogorov-Smirnov distance of {gap:.3f}, the Weibull margins {margins}."
@@ -89,9 +82,7 @@ class Diagnosis:
 
 def chi_plot(x: np.ndarray, y: np.ndarray) -> ChiPlot:
     """The coefficients use all pairs of values; the plot, at most CHI_POINTS of them."""
-    coefficients = [
-        float(test(x, y).statistic) for test in (stats.pearsonr, stats.spearmanr, stats.kendalltau)
-    ]
+    coefficients = [float(test(x, y).statistic) for test in (stats.pearsonr, stats.spearmanr, stats.kendalltau)]
     chosen = np.random.RandomState(0).permutation(len(x))[:CHI_POINTS]
     others = len(chosen) - 1
     below_x, below_y = (values[chosen] <= values[chosen, None] for values in (x, y))
@@ -140,20 +131,13 @@ class _Magnitudes(Copula):
 
 
 def diagnose(
-    image: Images,
-    *,
-    level: int = 2,
-    device: DeviceLike = "auto",
-    memory: int | str | None = None,
-    **rules: Any,
+    image: Images, *, level: int = 2, device: DeviceLike = "auto", memory: int | str | None = None, **rules: Any
 ) -> Diagnosis:
     """Fit the copula method's model to one picture. `rules` are those of `Index.build`, except `tile`."""
     method = _Magnitudes(levels=(level,), estimator="random", samples=MODEL_SAMPLES)
     settings, roots = Settings(method, Rules(**given_values(rules))), Roots()
     items = list(items_of(image, roots, banded=bool(settings.rules.bands)))
-    require(
-        len(items) == 1 and not settings.rules.tile, f"diagnose takes one whole picture, and got {len(items)}"
-    )
+    require(len(items) == 1 and not settings.rules.tile, f"diagnose takes one whole picture, and got {len(items)}")
     resources = Resources.choose(device, memory)
     (chunk,) = checked_chunks(items, settings, {}, roots, resources, strict=True)
     with true_float32():

@@ -40,9 +40,9 @@ def _from_file(path: Path, keys: list[str], names: list[str]) -> list[str]:
     exact = {*keys, *names}
     whole = {_plain(target): target for target in exact}
     endings: dict[str, str] = {}
-    for target in exact:
-        for tail in _tails(target)[1:]:
-            endings[tail] = _AMBIGUOUS if tail in endings else target
+    for name in exact:
+        for tail in _tails(name)[1:]:
+            endings[tail] = _AMBIGUOUS if tail in endings else name
 
     def match(cell: str) -> str | None:
         if cell in exact:
@@ -66,9 +66,7 @@ def _from_file(path: Path, keys: list[str], names: list[str]) -> list[str]:
             )
         label = " ".join(unicodedata.normalize("NFC", cell_at(cells, column)).split())
         if label and given.setdefault(target, label) != label:
-            raise GpuretError(
-                f"{path}, line {line}: {cell!r} is both {given[target]!r} and {label!r}; keep one"
-            )
+            raise GpuretError(f"{path}, line {line}: {cell!r} is both {given[target]!r} and {label!r}; keep one")
     found = [given.get(key) or given.get(name, "") for key, name in zip(keys, names)]
     if missing := [key for key, label in zip(keys, found) if not label]:
         raise GpuretError(
@@ -77,9 +75,7 @@ def _from_file(path: Path, keys: list[str], names: list[str]) -> list[str]:
     spellings: dict[str, str] = {}
     for label in dict.fromkeys(found):
         if (other := spellings.setdefault(label.casefold(), label)) != label and len(label) > 1:
-            raise GpuretError(
-                f"{path} has the labels {other!r} and {label!r}; spell them alike, or further apart"
-            )
+            raise GpuretError(f"{path} has the labels {other!r} and {label!r}; spell them alike, or further apart")
     return found
 
 

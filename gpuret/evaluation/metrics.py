@@ -104,14 +104,8 @@ def evaluate(
         labels = labels_for(distances, labels) if isinstance(labels, str | PathLike) else labels
     else:
         source = torch.as_tensor(distances).detach()
-        require(
-            source.ndim == 2 and len(source) == source.shape[1],
-            f"the matrix is {tuple(source.shape)}, not square",
-        )
-        require(
-            rerank is None and not isinstance(labels, str),
-            "rerank and labels by name need an Index, not a matrix",
-        )
+        require(source.ndim == 2 and len(source) == source.shape[1], f"the matrix is {tuple(source.shape)}, not square")
+        require(rerank is None and not isinstance(labels, str), "rerank and labels by name need an Index, not a matrix")
     labels = labels.tolist() if hasattr(labels, "tolist") else list(labels)
     require(len(labels) == len(source) > 0, f"there are {len(labels)} labels for {len(source)} rows")
     require(queries is None or queries >= 1, f"queries={queries} must be 1 or more")
@@ -124,10 +118,7 @@ def evaluate(
         rows = rows[np.sort(np.random.RandomState(0).choice(len(rows), queries, replace=False))]
 
     depth = min(len(labels) - leave_out, max(100, min(4 * int(sizes.max()), _CURVE_LIMIT)))
-    totals, curve = (
-        torch.zeros((len(numbers), 5), dtype=torch.float64),
-        torch.zeros(depth, dtype=torch.float64),
-    )
+    totals, curve = (torch.zeros((len(numbers), 5), dtype=torch.float64), torch.zeros(depth, dtype=torch.float64))
     for own, order in _strips(source, rows, rerank):
         if leave_out:
             order = order[order != own[:, None]].view(len(own), -1)
@@ -136,9 +127,7 @@ def evaluate(
         totals.index_add_(0, classes[own.cpu()], query_figures(relevant).cpu())
         curve += (relevant[:, :depth].double() / relevant.sum(1, True)).sum(0).cpu()
     asked = classes[rows].bincount(minlength=len(numbers))
-    per_class = {
-        str(label): Figures(*(totals[n] / asked[n]).tolist()) for label, n in numbers.items() if asked[n]
-    }
+    per_class = {str(label): Figures(*(totals[n] / asked[n]).tolist()) for label, n in numbers.items() if asked[n]}
     overall = Figures(*(totals.sum(0) / len(rows)).tolist())
     return Scores(
         **asdict(overall),

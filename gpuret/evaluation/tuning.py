@@ -20,13 +20,13 @@ from gpuret.evaluation.labels import labels_for
 from gpuret.evaluation.metrics import Scores, evaluate, query_figures
 from gpuret.images.roots import Roots
 from gpuret.images.sources import Images, items_of
-from gpuret.indexing import counted
-from gpuret.pipeline import describe
 from gpuret.index import Index
+from gpuret.indexing import counted
 from gpuret.kernels.absolute import absolute_distances
 from gpuret.kernels.correlogram import LEVELS, overlap, ridges
 from gpuret.methods import Method
 from gpuret.methods.correlogram import Correlogram, flat_centred, frequencies
+from gpuret.pipeline import describe
 from gpuret.progress import log, progress
 from gpuret.settings import Settings, given_values
 from gpuret.tensors import Features, allocate, take
@@ -50,17 +50,9 @@ class Tuning:
 
     def as_dict(self) -> dict[str, Any]:
         def brief(scores: Scores) -> dict[str, float]:
-            return {
-                name: round(value, 2)
-                for name, value in asdict(scores).items()
-                if isinstance(value, int | float)
-            }
+            return {name: round(value, 2) for name, value in asdict(scores).items() if isinstance(value, int | float)}
 
-        report = {
-            "fitted": self.fitted,
-            "held_out_before": brief(self.before),
-            "held_out_after": brief(self.after),
-        }
+        report = {"fitted": self.fitted, "held_out_before": brief(self.before), "held_out_after": brief(self.after)}
         return {"method": self.method.name, "report": report, "options": asdict(self.method)}
 
 
@@ -78,9 +70,7 @@ class _Histograms(Method):
 
     def extract(self, pixels: Tensor) -> Features:
         edges, tables = pixels.new_tensor(EDGES), []
-        owner = torch.arange(len(pixels), device=pixels.device).repeat_interleave(pixels.shape[1])[
-            :, None, None
-        ]
+        owner = torch.arange(len(pixels), device=pixels.device).repeat_interleave(pixels.shape[1])[:, None, None]
         for _, response, geometry in self.of.subbands(flat_centred(pixels)):
             bins = torch.bucketize(ridges(response, geometry.across).contiguous(), edges, out_int32=True)
             first = (bins + (owner * _BINS).int()) * _BINS
@@ -107,22 +97,13 @@ class _Sample:
         low = torch.tensor(edges, device=self.below.device)
         high = torch.cat([low[:, 1:], torch.full_like(low[:, :1], _BINS - 1)], 1)
         scale, below = torch.arange(len(low), device=low.device)[:, None], self.below
-        counts = (
-            below[scale, high, high]
-            - below[scale, high, low]
-            - below[scale, low, high]
-            + below[scale, low, low]
-        )
-        features = frequencies(counts.permute(2, 0, 3, 1).unflatten(2, (self.method.directions, -1))).flatten(
-            1
-        )
+        counts = below[scale, high, high] - below[scale, high, low] - below[scale, low, high] + below[scale, low, low]
+        features = frequencies(counts.permute(2, 0, 3, 1).unflatten(2, (self.method.directions, -1))).flatten(1)
         return absolute_distances(features, features, features.new_tensor(weights), self.method.relative)
 
     def fitness(self, edges: np.ndarray, weights: np.ndarray) -> Tensor:
         """Mean average precision, with some weight on the first ten results."""
-        figures = query_figures(
-            self.same.gather(1, self.distances(edges, weights).argsort(dim=1, stable=True))
-        )
+        figures = query_figures(self.same.gather(1, self.distances(edges, weights).argsort(dim=1, stable=True)))
         return (figures[:, 3] + 0.25 * figures[:, 1]).mean()
 
 
@@ -135,9 +116,7 @@ class _Space:
 
     def __init__(self, start: Correlogram) -> None:
         self.start = start
-        self.edges = np.interp(np.log(start.thresholds or ()), np.log(EDGES), range(len(EDGES))).reshape(
-            -1, LEVELS
-        )
+        self.edges = np.interp(np.log(start.thresholds or ()), np.log(EDGES), range(len(EDGES))).reshape(-1, LEVELS)
         self.widths = [LEVELS, *start.shape[1:]] if start.relative else [LEVELS]
         self.size = start.scales * sum(self.widths)
 
@@ -151,14 +130,8 @@ class _Space:
         if not factors:
             return edges, weights.ravel(), 0.0
         direction, level, distance = factors
-        weights = weights * np.exp(
-            direction[:, :, None, None] + level[:, None, :, None] + distance[:, None, None]
-        )
-        return (
-            edges,
-            weights.ravel() / weights.mean(),
-            _WEIGHT_PENALTY * float(np.mean(np.hstack(factors) ** 2)),
-        )
+        weights = weights * np.exp(direction[:, :, None, None] + level[:, None, :, None] + distance[:, None, None])
+        return (edges, weights.ravel() / weights.mean(), _WEIGHT_PENALTY * float(np.mean(np.hstack(factors) ** 2)))
 
 
 def _optimise(sample: _Sample, space: _Space, generations: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -218,48 +191,31 @@ def tune(
     require(isinstance(start, Correlogram), f"{start.name} has nothing to tune; use gwc, ewc or wc")
     require(generations >= 1, f"generations={generations} must be 1 or more")
     assert isinstance(start, Correlogram)
-    options: dict[str, Any] = {
-        **asdict(settings.rules),
-        "device": resources.device,
-        "memory": resources.memory,
-    }
+    options: dict[str, Any] = {**asdict(settings.rules), "device": resources.device, "memory": resources.memory}
     row_bytes = 4 * _BINS**2 * math.prod(start.shape[:2]) * (1 + len(start.distances))
     limit = min(MAX_ROWS, max(32, resources.memory // (3 * row_bytes)))
 
     def labelled(source: Images, classes: Any) -> tuple[Index, list[Any]]:
         index = Index.build(source, start, **options)
         found = (
-            labels_for(index, classes)
-            if isinstance(classes, str | PathLike)
-            else list(np.asarray(classes).tolist())
+            labels_for(index, classes) if isinstance(classes, str | PathLike) else list(np.asarray(classes).tolist())
         )
         require(len(found) == len(index), f"there are {len(found)} labels for {len(index)} rows")
         return index, found
 
     def reread(index: Index, source: Images, how: Method, rows: list[int]) -> Features:
         """Some rows of an index again, under another method. Other rows' features are dropped as they come."""
-        wanted, names = (
-            {index.keys[row]: i for i, row in enumerate(rows)},
-            set(map(index.pictures.__getitem__, rows)),
-        )
-        items = (
-            item
-            for item in items_of(source, Roots(), banded=bool(settings.rules.bands))
-            if item.name in names
-        )
+        wanted, names = ({index.keys[row]: i for i, row in enumerate(rows)}, set(map(index.pictures.__getitem__, rows)))
+        items = (item for item in items_of(source, Roots(), banded=bool(settings.rules.bands)) if item.name in names)
         out: Features = {}
-        for chunk in describe(
-            counted(items, len(names)), replace(settings, method=how), index.ranges, resources
-        ):
+        for chunk in describe(counted(items, len(names)), replace(settings, method=how), index.ranges, resources):
             keys = [picture.name + tile for picture in chunk.pictures for tile in picture.tiles]
             out = out or allocate(chunk.features, len(rows), resources.device)
             for row, key in enumerate(keys):
                 for name in out if key in wanted else ():
                     out[name][wanted[key]] = chunk.features[name][row]
                 wanted.pop(key, None)
-        require(
-            not wanted, "the images changed during tuning, or came from an iterator; give paths or a list"
-        )
+        require(not wanted, "the images changed during tuning, or came from an iterator; give paths or a list")
         return out
 
     index, classes = labelled(images, labels)
@@ -271,9 +227,7 @@ def tune(
         rows, test_rows = (_at_most(list(range(len(one))), limit) for one in (index, test))
     parts = [classes[row] for row in rows], [test_classes[row] for row in test_rows]
     enough = all(1 < len(set(part)) < len(part) for part in parts)
-    require(
-        enough, "tuning needs two classes with several pictures each, both to fit and to hold out; label more"
-    )
+    require(enough, "tuning needs two classes with several pictures each, both to fit and to hold out; label more")
     with true_float32():
         below = reread(index, images, _Histograms(start), rows)["below"]
         edges, weights = _optimise(_Sample(start, below, parts[0]), _Space(start), generations, seed)

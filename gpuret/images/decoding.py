@@ -13,7 +13,8 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from gpuret.errors import ImageError
-from gpuret.images.raster import STRIP_PIXELS, Raster
+from gpuret.images import tiff
+from gpuret.images.raster import STRIP_PIXELS, Raster, upright
 
 SIGNATURES = {
     "Png": rb"\x89PNG\r\n\x1a\n",
@@ -53,9 +54,7 @@ def open_image(file: BinaryIO, max_pixels: int) -> Opened:
     # Up to four 32-bit bands count as one pixel.
     if opened.height * opened.width * max(1, opened.pixel_bytes / 16) > max_pixels:
         size = f"{opened.width}x{opened.height}"
-        raise ImageError(
-            f"claims {size} pixels, over the limit of {max_pixels:,}; raise it with --max-pixels"
-        )
+        raise ImageError(f"claims {size} pixels, over the limit of {max_pixels:,}; raise it with --max-pixels")
     return opened
 
 
@@ -76,7 +75,7 @@ def _deep(image: Any, decode: Callable[[], np.ndarray], white: float | None = No
     def load() -> Raster:
         pixels = np.atleast_3d(decode())
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # this one decodes nothing
-        return Raster(_upright(pixels, orientation), pixels.shape[2] in (2, 4), white)
+        return Raster(upright(pixels, orientation), pixels.shape[2] in (2, 4), white)
 
     return Opened(image.height, image.width, 8, load)
 
@@ -88,11 +87,7 @@ def _codec(name: str, file: BinaryIO) -> np.ndarray:
 
 def _open_png(file: BinaryIO, kind: str) -> Opened:
     depth = file.read(25)[24:]
-    return (
-        _deep(_pillow(file, kind), lambda: _codec("png", file))
-        if depth == b"\x10"
-        else _open_plain(file, kind)
-    )
+    return _deep(_pillow(file, kind), lambda: _codec("png", file)) if depth == b"\x10" else _open_plain(file, kind)
 
 
 def _open_jpeg2k(file: BinaryIO, kind: str) -> Opened:
@@ -143,64 +138,16 @@ def _open_jpeg(file: BinaryIO, kind: str) -> Opened:
 def _open_tiff(file: BinaryIO, kind: str) -> Opened:
     import tifffile
 
-    tiff = tifffile.TiffFile(file, name="picture")
-    page = tiff.pages.first
-    colours = tifffile.PHOTOMETRIC
-    as_jpeg = page.photometric == colours.YCBCR and page.compression == tifffile.COMPRESSION.JPEG
-    direct = (colours.MINISWHITE, colours.MINISBLACK, colours.RGB, colours.SEPARATED, colours.PALETTE)
-    if page.photometric not in direct and not as_jpeg:
+    page = tifffile.TiffFile(file, name="picture").pages.first
+    if not tiff.is_supported(page):
         return _open_plain(file, kind)
     if page.dtype is None or page.dtype.kind == "c":
         raise ImageError("its samples are complex or of an unknown type; save real values")
-
-    def decode() -> Raster:
-        ends = (start + size for start, size in zip(page.dataoffsets, page.databytecounts))
-        if max(ends) > tiff.filehandle.size:
-            raise ImageError("the file is truncated")
-        # Axes are (separate samples, depth, height, width, interleaved samples).
-        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
-        raster = _tiff_colours(page, planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1))
-        raster.pixels = _upright(raster.pixels, page.tags.valueof("Orientation"))
-        return raster
-
     pixel_bytes = page.imagedepth * page.samplesperpixel * page.dtype.itemsize
-    return Opened(page.imagelength, page.imagewidth, pixel_bytes, decode, page.dtype != np.uint8)
+    return Opened(page.imagelength, page.imagewidth, pixel_bytes, lambda: tiff.decode(page), page.dtype != np.uint8)
 
 
-def _tiff_colours(page: Any, pixels: np.ndarray) -> Raster:
-    """Resolve palettes, inks and premultiplied alpha."""
-    model = page.photometric.name
-    pixels = pixels.view(np.uint8) if pixels.dtype == bool else pixels
-    if model == "PALETTE":
-        return Raster((page.colormap.T >> 8 * (page.colormap.max() > 255)).astype(np.uint8)[pixels[..., 0]])
-    bits = page.bitspersample if isinstance(page.bitspersample, int) else 8 * pixels.itemsize
-    top = 1.0 if pixels.dtype.kind == "f" else 2**bits - 1
-    extra = [sample.name for sample in map(import_module("tifffile").EXTRASAMPLE, page.extrasamples)]
-    alpha = extra in (["ASSOCALPHA"], ["UNASSALPHA"])
-    if model == "MINISWHITE":
-        pixels[..., 0] = top - pixels[..., 0]
-    elif model == "SEPARATED" and pixels.shape[2] - alpha == 4:
-        light = (top - pixels[..., :3]) * (1 - pixels[..., 3:4] / np.float32(top))
-        pixels = np.dstack([(light + 0.5 * (top > 1)).astype(pixels.dtype), pixels[..., 4:]])
-    elif extra == ["ASSOCALPHA"]:
-        cover = np.maximum(pixels[..., -1:] / np.float32(top), 1e-6)
-        pixels[..., :-1] = np.minimum(pixels[..., :-1] / cover + 0.5 * (top > 1), top)
-    return Raster(pixels, alpha, top if bits % 8 else None)
-
-
-_OPENERS = {
-    "Png": _open_png,
-    "Jpeg": _open_jpeg,
-    "Tiff": _open_tiff,
-    "Ppm": _open_ppm,
-    "Jpeg2K": _open_jpeg2k,
-}
-
-
-def _upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:
-    if orientation in (5, 6, 7, 8):
-        pixels = pixels.swapaxes(0, 1)
-    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+_OPENERS = {"Png": _open_png, "Jpeg": _open_jpeg, "Tiff": _open_tiff, "Ppm": _open_ppm, "Jpeg2K": _open_jpeg2k}
 
 
 class _Regions:
@@ -211,25 +158,23 @@ class _Regions:
     def __init__(self, image: Image.Image, mode: str, orientation: int | None) -> None:
         self.image, self.mode, self.orientation = image, mode, orientation
         rows, columns = np.broadcast_arrays(np.arange(image.height)[:, None], np.arange(image.width))
-        self.rows, self.columns = _upright(rows, orientation), _upright(columns, orientation)
+        self.rows, self.columns = upright(rows, orientation), upright(columns, orientation)
         self.shape = (*self.rows.shape, len(mode))
 
     def __getitem__(self, region: tuple[slice, slice]) -> np.ndarray:
-        rows, columns = (
-            sorted(map(int, (at[region][0, 0], at[region][-1, -1]))) for at in (self.rows, self.columns)
-        )
+        rows, columns = (sorted(map(int, (at[region][0, 0], at[region][-1, -1]))) for at in (self.rows, self.columns))
         box = (columns[0], rows[0], columns[1] + 1, rows[1] + 1)
         part = self.image if box == (0, 0, *self.image.size) else self.image.crop(box)
         if part.mode != self.mode:
             part = part.convert(self.mode)
-        return _upright(np.atleast_3d(np.asarray(part)), self.orientation)
+        return upright(np.atleast_3d(np.asarray(part)), self.orientation)
 
 
 def from_pillow(image: Image.Image) -> Raster:
     image.load()
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     if image.mode in _DEEP_MODES:
-        return Raster(_upright(np.atleast_3d(np.asarray(image)), orientation))
+        return Raster(upright(np.atleast_3d(np.asarray(image)), orientation))
     alpha = image.has_transparency_data
     mode = ("L" if image.mode in ("1", "L", "LA", "La") else "RGB") + "A" * alpha
     regions = _Regions(image, mode, orientation)

@@ -26,9 +26,7 @@ def _suffixes(names: str) -> tuple[str, ...]:
 
 # Camera raw files are TIFF containers whose first page is only a preview.
 RAW = _suffixes("dng nef cr2 cr3 arw orf rw2 raf pef")
-PICTURES = RAW + _suffixes(
-    "png jpg jpeg jpe jfif tif tiff webp gif bmp ppm pgm pbm pnm pfm jp2 j2k heic avif jxl"
-)
+PICTURES = RAW + _suffixes("png jpg jpeg jpe jfif tif tiff webp gif bmp ppm pgm pbm pnm pfm jp2 j2k heic avif jxl")
 ARCHIVES = _suffixes("tar tar.gz tgz")
 LISTS = _suffixes("txt csv tsv lst list")
 ARCHIVE_ERRORS = (tarfile.TarError, OSError, EOFError, zlib.error)
@@ -187,5 +185,5 @@ def list_groups(
         if os.path.isdir(path):
             yield _walk(path, roots)
         else:
-            folder = prefix(_folder_of(path))
-            yield file_items(f"{folder}/{os.path.basename(path)}" if folder else path, path)
+            start = prefix(_folder_of(path))
+            yield file_items(f"{start}/{os.path.basename(path)}" if start else path, path)

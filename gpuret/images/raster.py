@@ -77,32 +77,48 @@ def shared_ranges(sample: Iterable[Raster]) -> dict[str, Range]:
     return ranges
 
 
+def upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:
+    """A view that undoes an EXIF orientation."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+class _Picked:
+    """Some bands of other pixels, copied only a region at a time."""
+
+    def __init__(self, pixels: Any, bands: list[int]) -> None:
+        self.pixels, self.bands = pixels, bands
+        self.shape, self.dtype = (*pixels.shape[:2], len(bands)), pixels.dtype
+
+    def __getitem__(self, region: tuple[slice, slice]) -> Block:
+        return self.pixels[region][..., self.bands]
+
+
 def pick_bands(raster: Raster, bands: Sequence[int] | None) -> Raster:
     count = raster.pixels.shape[2]
     if bands and count - raster.alpha > 1:
         if max(bands) >= count:
             raise ImageError(f"has {count} bands, so --bands cannot pick band {max(bands)} (the first is 0)")
         keep_alpha = raster.alpha and count - 1 not in bands
-        return replace(
-            raster, pixels=raster.pixels[:, :][..., [*bands] + [count - 1] * keep_alpha], alpha=keep_alpha
-        )
+        return replace(raster, pixels=_Picked(raster.pixels, [*bands] + [count - 1] * keep_alpha), alpha=keep_alpha)
     if count - raster.alpha not in (1, 3):
         raise ImageError(f"has {count} bands; pick one or three with --bands, such as --bands 0,1,2")
     return raster
 
 
-def to_levels(blocks: Sequence[Block], encoding: Encoding, device: torch.device) -> Tensor:
-    """Blocks of one shape (..., H, W, C) -> float32 (B, ..., 1 or 3, H, W), 0 to 255 but never clipped."""
-    if isinstance(blocks[0], Tensor):
-        stored = torch.stack([block.detach().movedim(-1, -3) for block in blocks]).to(device)  # type: ignore[union-attr]
+def to_levels(blocks: Sequence[Block] | Block, encoding: Encoding, device: torch.device) -> Tensor:
+    """Blocks of one shape (..., H, W, C) -> new float32 (B, ..., 1 or 3, H, W), 0 to 255 but never clipped."""
+    if isinstance(blocks, Tensor):
+        stored = blocks.detach().movedim(-1, -3).to(device, copy=True)
+    elif isinstance(blocks[0], Tensor):
+        stored = torch.stack([block.movedim(-1, -3) for block in blocks]).to(device)  # type: ignore[union-attr]
     else:
-        host = torch.from_numpy(np.stack(blocks, dtype=blocks[0].dtype.newbyteorder("=")))
+        host = torch.from_numpy(np.array(blocks, dtype=blocks[0].dtype.newbyteorder("="), order="C"))
         stored = (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
         stored = stored.movedim(-1, -3)
     wide = stored.element_size() > 2 and stored.dtype != torch.float32
-    x = stored.to(
-        torch.float64 if wide else torch.float32, memory_format=torch.contiguous_format
-    ).contiguous()
+    x = stored.to(torch.float64 if wide else torch.float32, memory_format=torch.contiguous_format).contiguous()
     colour = x[..., :-1, :, :] if encoding.opaque else x
     if (encoding.low, encoding.high) != (0, 255):
         colour.sub_(encoding.low).div_((encoding.high - encoding.low) / 255)
@@ -129,10 +145,9 @@ def shrink(raster: Raster, encoding: Encoding, side: int) -> tuple[Raster, Encod
     if max(height, width) <= side:
         return raster, encoding
     size = [max(1, round(length * side / max(height, width))) for length in (height, width)]
-    device = raster.pixels.device if isinstance(raster.pixels, Tensor) else torch.device("cpu")
+    device = torch.device(raster.pixels[:1, :1].device)
     strips = (
-        to_levels([raster.pixels[cut(rows), :]], encoding, device)
-        for rows in spans(height, STRIP_PIXELS // width)
+        to_levels([raster.pixels[cut(rows), :]], encoding, device) for rows in spans(height, STRIP_PIXELS // width)
     )
     narrow = [interpolate(x, (x.shape[2], size[1]), mode="bilinear", antialias=True) for x in strips]
     small = interpolate(torch.cat(narrow, 2), size, mode="bilinear", antialias=True)
@@ -150,7 +165,7 @@ def _windows(pixels: Any, top: int, left: int, height: int, width: int, max_area
     tops = [top + (2 * i + 1) * height // (2 * down) - h // 2 for i in range(down)]
     lefts = [left + (2 * i + 1) * width // (2 * across) - w // 2 for i in range(across)]
     blocks = [pixels[y : y + h, x : x + w] for y in tops for x in lefts]
-    return torch.stack(blocks) if isinstance(pixels, Tensor) else np.stack(blocks)
+    return torch.stack(blocks) if isinstance(blocks[0], Tensor) else np.stack(blocks)
 
 
 def pieces(raster: Raster, rules: Rules, min_side: int, query: bool) -> Iterator[tuple[str, Block]]:
@@ -174,7 +189,7 @@ def pieces(raster: Raster, rules: Rules, min_side: int, query: bool) -> Iterator
     )
     for top in tops:
         strip = pixels[top : top + h, :]
-        if isinstance(strip, np.ndarray) and height * width > 8 * STRIP_PIXELS:
+        if isinstance(pixels, np.ndarray) and height * width > 8 * STRIP_PIXELS:
             strip = strip.copy()  # a waiting tile must not keep a whole scan alive
         for left in lefts:
             yield f"#{top},{left}", _windows(strip, 0, left, h, w, rules.max_area)

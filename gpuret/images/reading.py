@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import torch
 
@@ -23,8 +23,6 @@ DIGEST_BYTES = 1 << 16
 MAX_MEMBER_BYTES = 1 << 31
 _SMALL_FILE = 1 << 20
 _LOOKAHEAD = 128  # files: enough to decode the next batch while this one is on the device
-
-A, B = TypeVar("A"), TypeVar("B")
 
 
 @dataclass
@@ -49,16 +47,14 @@ class Loaded:
         except ImageError as error:
             self.problem = str(error)
         except Exception as error:  # decoders report damage with every kind of exception
-            self.problem = (
-                getattr(error, "strerror", None) or f"cannot be decoded: {error or type(error).__name__}"
-            )
+            self.problem = getattr(error, "strerror", None) or f"cannot be decoded: {error or type(error).__name__}"
         if self.problem:
             self.release()
 
     def release(self) -> None:
         if self.file:
             self.file.close()
-        self.file = self.opened = None
+        self.file = self.opened = self.raster = None
 
 
 def _with_member_bytes(items: Iterable[Item]) -> Iterator[Loaded]:
@@ -111,18 +107,18 @@ def _decode(loaded: Loaded, rules: Rules, ranges: dict[str, Range]) -> Loaded:
             if rules.max_side:
                 raster, encoding = shrink(raster, encoding, rules.max_side)
             loaded.raster, loaded.encoding = raster, encoding
-    loaded.release()
+    loaded.opened = None  # the file stays open until its raster has been used, which may still read it
     return loaded
 
 
 def _ahead(
-    start: Callable[[A], "Future[B] | B"], inputs: Iterable[A], weigh: Callable[[A], float]
-) -> Iterator[B]:
+    start: Callable[[Loaded], Future[Loaded] | Loaded], inputs: Iterable[Loaded], weigh: Callable[[Loaded], float]
+) -> Iterator[Loaded]:
     """Results in order, with work started on as many later inputs as weigh 1 in all."""
-    waiting: deque[tuple[Future[B] | B, float]] = deque()
+    waiting: deque[tuple[Future[Loaded] | Loaded, float]] = deque()
     total = 0.0
 
-    def first() -> B:
+    def first() -> Loaded:
         nonlocal total
         result, weight = waiting.popleft()
         total -= weight
@@ -161,7 +157,7 @@ def read(items: Iterable[Item], rules: Rules, ranges: dict[str, Range], memory: 
         begun = _ahead(start, _with_member_bytes(items), begun_weight)
         for loaded in _ahead(finish, begun, lambda one: max(1 / (2 * workers), 2 * one.size / memory)):
             yield loaded
-            loaded.raster = None
+            loaded.release()
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -24,10 +24,7 @@ class Roots:
         self._labels[self.places[label]] = label
 
     def relocate(self, label: str, folder: str | os.PathLike[str]) -> None:
-        require(
-            label in self.places,
-            f"the index has no source {label!r}; it has {', '.join(list(self.places)[:9])}",
-        )
+        require(label in self.places, f"the index has no source {label!r}; it has {', '.join(list(self.places)[:9])}")
         require(os.path.isdir(folder), f"{folder} is not a folder")
         self.point(label, os.fspath(folder))
 
@@ -60,11 +57,7 @@ class Roots:
             }
             counts = Counter(labels.values())
             for real, label in labels.items():
-                if (
-                    counts[label] == 1
-                    and label not in inner
-                    and self.places.keys().isdisjoint(_prefixes(label))
-                ):
+                if counts[label] == 1 and label not in inner and self.places.keys().isdisjoint(_prefixes(label)):
                     self.point(label, real)
                     inner.update(_prefixes(label))
                     del waiting[real]

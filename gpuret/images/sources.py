@@ -44,9 +44,7 @@ def _flatten(images: Images, banded: bool, borrowed: bool = False) -> Iterator[A
         for part in images:  # type: ignore[union-attr]
             yield from _flatten(part, banded, borrowed or not isinstance(images, list | tuple))
     else:
-        raise UsageError(
-            f"a {type(images).__name__} is not an image; give paths, arrays, tensors or PIL images"
-        )
+        raise UsageError(f"a {type(images).__name__} is not an image; give paths, arrays, tensors or PIL images")
 
 
 def _snapshot(image: Image.Image) -> Any:

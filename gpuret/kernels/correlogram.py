@@ -23,10 +23,7 @@ class Geometry(NamedTuple):
 def overlap(x: Tensor, offset: Offset) -> tuple[Tensor, Tensor]:
     """Views of each pixel, and of its partner at (rows, columns) `offset`, where both lie inside."""
     first, second = (
-        [
-            slice(max(0, -sign * step), max(0, size - max(0, sign * step)))
-            for step, size in zip(offset, x.shape[-2:])
-        ]
+        [slice(max(0, -sign * step), max(0, size - max(0, sign * step))) for step, size in zip(offset, x.shape[-2:])]
         for sign in (1, -1)
     )
     return x[..., first[0], first[1]], x[..., second[0], second[1]]

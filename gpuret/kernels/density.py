@@ -32,9 +32,7 @@ class Models(NamedTuple):
     dof: Tensor  # (N,), unused by the Gaussian copula
 
 
-def mean_density(
-    models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool
-) -> Tensor:
+def mean_density(models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool) -> Tensor:
     """Score log samples (M, p, n): all (N, M) pairs, or the listed (model, sample set) pairs."""
     if use_fused(samples):
         from gpuret.kernels.fused import density
@@ -43,9 +41,7 @@ def mean_density(
     return blocked_mean_density(models, samples, pairs, gaussian, margins)
 
 
-def blocked_mean_density(
-    models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool
-) -> Tensor:
+def blocked_mean_density(models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool) -> Tensor:
     dims, count = samples.shape[1:]
     budget = working_elements(samples.device) // dims
     if count > budget:

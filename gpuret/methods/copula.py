@@ -108,9 +108,7 @@ class Copula(SubbandModel):
     def score_pairs(self, a: Features, b: Features, rows: Tensor, columns: Tensor) -> Tensor:
         crossed = self._cross(a, b, (rows, columns)) + self._cross(b, a, (columns, rows))
         out = (a["own"][rows] + b["own"][columns]).sub_(crossed).mul_(0.5)
-        return (
-            out if self._sampled else out.add_(_MARGINS.score_pairs(_margins(a), _margins(b), rows, columns))
-        )
+        return out if self._sampled else out.add_(_MARGINS.score_pairs(_margins(a), _margins(b), rows, columns))
 
     def proxy(self) -> Metric:
         return GaussianProxy()

@@ -25,9 +25,7 @@ class GaussianProxy(Metric):
         dims = shape.shape[-1]
         first, second = ((1 + n * POWER / shape).lgamma().exp() for n in (1, 2))
         mean = (scale**POWER * first)[..., None]
-        lower = (scale**POWER * (second - first * first).sqrt())[..., None] * cholesky(
-            features["correlation"]
-        )
+        lower = (scale**POWER * (second - first * first).sqrt())[..., None] * cholesky(features["correlation"])
         inverse = invert_lower(lower)
         if dims == 18:
             # The divergence is the same in any axes. In opponent colours large entries of P meet small

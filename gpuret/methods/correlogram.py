@@ -78,16 +78,11 @@ class Correlogram(Method):
         require(1 <= len(self.distances) <= 16, "distances must list between 1 and 16 values")
         tuned, mine = _shipped(self.name), json.loads(json.dumps(asdict(self)))
         # The tuned numbers suit only the filters that they were tuned for.
-        if any(
-            mine[f.name] != tuned.get(f.name) for f in fields(self) if f.name not in ("thresholds", "weights")
-        ):
+        if any(mine[f.name] != tuned.get(f.name) for f in fields(self) if f.name not in ("thresholds", "weights")):
             tuned = {}
         thresholds = self.thresholds or tuple(tuned.get("thresholds", self.plain_thresholds))
         thresholds *= self.scales if len(thresholds) == LEVELS else 1
-        require(
-            len(thresholds) == LEVELS * self.scales,
-            f"thresholds needs {LEVELS} or {LEVELS * self.scales} values",
-        )
+        require(len(thresholds) == LEVELS * self.scales, f"thresholds needs {LEVELS} or {LEVELS * self.scales} values")
         rising = all(a < b for i, (a, b) in enumerate(pairwise(thresholds), 1) if i % LEVELS)
         require(rising, "thresholds must rise within each scale")
         size = math.prod(self.shape)
@@ -135,8 +130,7 @@ class GWC(Correlogram):
     def validate(self) -> None:
         require(self.scales >= 2 and self.low < self.high, "gwc needs at least 2 scales, and low below high")
         require(
-            self.bank.radius(self.scales - 1) <= 1024,
-            "these Gabor filters are over 2048 pixels wide; widen the band",
+            self.bank.radius(self.scales - 1) <= 1024, "these Gabor filters are over 2048 pixels wide; widen the band"
         )
         super().validate()
 

@@ -79,9 +79,7 @@ class MGGD(_DwtModel):
         }
 
     def formula(self, a: Features, b: Features) -> Tensor:
-        forward, backward = (
-            torch.einsum("...i,...i->...", x["inverse"], y["unit"]) for x, y in ((a, b), (b, a))
-        )
+        forward, backward = (torch.einsum("...i,...i->...", x["inverse"], y["unit"]) for x, y in ((a, b), (b, a)))
         dims = 3 if a["unit"].shape[-1] == 9 else 1
         squares = gengauss.squared_geodesic(forward, backward, b["log_det"] - a["log_det"], dims, self.beta)
         return squares.sum(-1).clamp_min_(0).sqrt_()  # the subbands' manifolds form a product

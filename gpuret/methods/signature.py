@@ -37,9 +37,7 @@ def rotated(pixels: Tensor, angle: float) -> Tensor:
     cos, sin = math.cos(angle), math.sin(angle)
     grid = torch.stack([(x * cos - y[:, None] * sin) / width, (x * sin + y[:, None] * cos) / height], -1)
     flat = pixels.flatten(0, -4)
-    return grid_sample(flat, grid.expand(len(flat), -1, -1, -1), "bicubic", "reflection", False).view(
-        pixels.shape
-    )
+    return grid_sample(flat, grid.expand(len(flat), -1, -1, -1), "bicubic", "reflection", False).view(pixels.shape)
 
 
 @dataclass(frozen=True)
@@ -69,13 +67,12 @@ class Signature(Calibrated):
         return {"statistics": whole.contiguous(), "deviations": deviations.clamp(-6e4, 6e4).half()}
 
     def calibrate(self, sample: Iterable[Features]) -> Features:
-        wholes, scatters, count = [], [], 0
+        wholes, scatter, count = [], torch.zeros((), dtype=torch.float64), 0
         for batch in sample:
             deviations = batch["deviations"].flatten(0, 1).double()
             wholes.append(batch["statistics"].double())
-            scatters = [deviations.T @ deviations + sum(scatters)]
-            count += len(deviations)
-        x, within = torch.cat(wholes), scatters[0] / count
+            scatter, count = scatter + deviations.T @ deviations, count + len(deviations)
+        x, within = torch.cat(wholes), scatter / count
         size, variances = len(within), within.diagonal()
         # Few pictures say little about correlations, so lean on the diagonal the more.
         shrinkage = max(0.005, size / (size + 40 * count))
@@ -84,16 +81,9 @@ class Signature(Calibrated):
         white = torch.linalg.solve_triangular(lower, (x - mean).T, upper=False)
         # With fewer pictures than axes, faint fixed directions take the rest, so that new queries stay apart.
         spare = torch.from_numpy(np.random.RandomState(0).standard_normal((size, self.dims))) * 1e-5
-        axes = (
-            torch.linalg.eigh(white @ white.T / len(x) + spare @ spare.T)
-            .eigenvectors[:, -self.dims :]
-            .flip(1)
-        )
+        axes = torch.linalg.eigh(white @ white.T / len(x) + spare @ spare.T).eigenvectors[:, -self.dims :].flip(1)
         axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
-        return {
-            "mean": mean,
-            "projection": torch.linalg.solve_triangular(lower.T, axes, upper=True).contiguous(),
-        }
+        return {"mean": mean, "projection": torch.linalg.solve_triangular(lower.T, axes, upper=True).contiguous()}
 
     def project(self, statistics: Features, calibration: Features) -> Features:
         y = (statistics["statistics"] - calibration["mean"]) @ calibration["projection"]

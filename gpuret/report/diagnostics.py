@@ -26,7 +26,7 @@ def draw_margin(axes: Any, found: "Diagnosis", band: int) -> None:
     values = found.magnitudes[band]
     top = float(np.quantile(values, 0.99))
     weights = np.full(len(values), 40 / top / len(values))
-    heights, *_ = axes.hist(values, 40, (0, top), weights=weights, color="0.75")
+    heights, *_ = axes.hist(values, 40, range=(0, top), weights=weights, color="0.75")
     x = np.linspace(top / 400, top, 200)
     axes.plot(x, stats.weibull_min.pdf(x, found.shape[band], scale=found.scale[band]))
     axes.set_title(
@@ -69,9 +69,7 @@ def draw_bank(space: Any, frequency: Any, bank: GaborBank) -> None:
     space.set(title="Gabor bank in space", xticks=[], yticks=[])
     size = max(256, 2 * radius + 1)
     gains = np.fft.fftshift(abs(np.fft.fft2(np.concatenate(rows), (size, size))), (1, 2))
-    frequency.imshow(
-        (gains / gains.max((1, 2), keepdims=True)).max(0), extent=(-0.5, 0.5, 0.5, -0.5), cmap="gray"
-    )
+    frequency.imshow((gains / gains.max((1, 2), keepdims=True)).max(0), extent=(-0.5, 0.5, 0.5, -0.5), cmap="gray")
     frequency.set(title="Gabor bank in frequency", xlabel="cycles a pixel")
 
 

@@ -34,27 +34,15 @@ def gallery(
     shown, count = [], 0
     for query, found in islice(results, max_queries):
         count += 1 + len(found)
-        require(
-            count <= MAX_PICTURES,
-            f"a page holds at most {MAX_PICTURES:,} pictures; use fewer queries or hits",
-        )
+        require(count <= MAX_PICTURES, f"a page holds at most {MAX_PICTURES:,} pictures; use fewer queries or hits")
         shown.append((query, found))
-    wanted = (
-        (queries, [query for query, _ in shown]),
-        (hits, [key for _, found in shown for key, _ in found]),
-    )
+    wanted = ((queries, [query for query, _ in shown]), (hits, [key for _, found in shown for key, _ in found]))
     query_pictures, hit_pictures = (
-        {key: _data_uri(image) for key, image in album.thumbnails(keys, SIDE).items()}
-        for album, keys in wanted
+        {key: _data_uri(image) for key, image in album.thumbnails(keys, SIDE).items()} for album, keys in wanted
     )
     template = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
         files(__package__).joinpath("gallery.html").read_text(encoding="utf-8")
     )
     return template.render(
-        results=shown,
-        hidden=total - len(shown),
-        queries=query_pictures,
-        hits=hit_pictures,
-        page=page,
-        side=SIDE,
+        results=shown, hidden=total - len(shown), queries=query_pictures, hits=hit_pictures, page=page, side=SIDE
     )

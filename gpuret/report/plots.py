@@ -52,9 +52,7 @@ def score_plot(curve: Sequence[float], rates: Mapping[str, float]) -> Figure:
     left.set(title="Rate against K", ylim=(0, 101))
     right.barh(range(len(weakest)), [rates[name] for name in weakest])
     right.set_yticks(range(len(weakest)), _short(weakest), fontsize=8, parse_math=False)
-    title = (
-        "By class" if len(weakest) == len(rates) else f"The {len(weakest)} weakest of {len(rates)} classes"
-    )
+    title = "By class" if len(weakest) == len(rates) else f"The {len(weakest)} weakest of {len(rates)} classes"
     right.set(title=title, xlabel="retrieval rate (%)", xlim=(0, 100), ylim=(-1, len(weakest)))
     return figure
 
@@ -71,8 +69,7 @@ def heat_map(matrix: Any, labels: Any = None, path: PathLike | None = None) -> F
 
     shape = tuple(matrix.shape)
     require(
-        len(shape) == 2 and shape[0] == shape[1] > 1,
-        f"a heat map needs a square matrix of 2 rows or more, not {shape}",
+        len(shape) == 2 and shape[0] == shape[1] > 1, f"a heat map needs a square matrix of 2 rows or more, not {shape}"
     )
     require(labels is None or len(labels) == shape[0], f"a matrix of {shape[0]} rows needs as many labels")
     rows = heat_map_rows(shape[0])

@@ -44,9 +44,7 @@ class Diffusion:
         """
         out = distances + 1
         reach = min(REACH, columns.shape[1])
-        for span in map(
-            cut, spans(len(columns), working_elements(columns.device) // (DEGREE * max(1, reach)))
-        ):
+        for span in map(cut, spans(len(columns), working_elements(columns.device) // (DEGREE * max(1, reach)))):
             if reach > 1:
                 score = self._spread(distances[span, :reach], columns[span, :reach]).clamp_min_(0)
                 share = score / score.amax(1, keepdim=True).clamp_min(1e-30)

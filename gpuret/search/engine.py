@@ -31,22 +31,13 @@ class Request(NamedTuple):
     rerank: str | None
 
     @classmethod
-    def checked(
-        cls, k: int | None, radius: float | None, shortlist: int | None, rerank: str | None
-    ) -> "Request":
+    def checked(cls, k: int | None, radius: float | None, shortlist: int | None, rerank: str | None) -> "Request":
         require(k is None or radius is None, "give k or radius, not both")
         for name, value in (("k", k), ("shortlist", shortlist)):
-            require(
-                value is None or (isinstance(value, Integral) and value >= 1),
-                f"{name}={value} must be 1 or more",
-            )
-        require(
-            radius is None or (isinstance(radius, Real) and radius >= 0), f"radius={radius} must be 0 or more"
-        )
+            require(value is None or (isinstance(value, Integral) and value >= 1), f"{name}={value} must be 1 or more")
+        require(radius is None or (isinstance(radius, Real) and radius >= 0), f"radius={radius} must be 0 or more")
         require(rerank in (None, "diffusion"), f"rerank={rerank!r} is unknown; use 'diffusion'")
-        require(
-            radius is None or rerank is None, "diffusion changes the distances, so it needs k, not a radius"
-        )
+        require(radius is None or rerank is None, "diffusion changes the distances, so it needs k, not a radius")
         k = int(k or DEFAULT_K) if radius is None else None
         require((shortlist or math.inf) >= (k or 0), f"shortlist={shortlist} must be at least k={k}")
         return cls(k, radius, shortlist, rerank)
@@ -75,9 +66,7 @@ class Engine:
 
     def scorer(self, queries: Features | None = None) -> Scorer:
         """From queries to these rows, or among these rows."""
-        return Scorer(
-            self.side if queries is None else Side(self.metric, queries, self.resources, 0.05), self.side
-        )
+        return Scorer(self.side if queries is None else Side(self.metric, queries, self.resources, 0.05), self.side)
 
     def among(self, rows: list[int]) -> Scorer:
         chosen = take(self.features, torch.tensor(rows, dtype=torch.int64))
@@ -94,9 +83,7 @@ class Engine:
             self._graphs[longer.shortlist] = self.graph(request)
             return StripPlan.of(plan, max(k, diffusion.REACH), partial(self._reranked_strip, longer))
         if request.shortlist and self._proxy is not None and request.shortlist < most:
-            return StripPlan.of(
-                plan, request.shortlist, partial(shortlisted, scorer, self._proxy, request.shortlist)
-            )
+            return StripPlan.of(plan, request.shortlist, partial(shortlisted, scorer, self._proxy, request.shortlist))
         return plan
 
     def graph_plan(self, request: Request) -> Plan:
@@ -106,11 +93,7 @@ class Engine:
     def graph(self, request: Request, codes: Tensor | None = None) -> Diffusion:
         """The graph for diffusion, made on first use: from `codes`, if `graph_plan` has been run elsewhere."""
         if request.shortlist not in self._graphs:
-            codes = (
-                self.graph_plan(request).complete().nearest()
-                if codes is None
-                else codes.to(self.resources.device)
-            )
+            codes = self.graph_plan(request).complete().nearest() if codes is None else codes.to(self.resources.device)
             self._graphs[request.shortlist] = Diffusion(distances_of(codes), columns_of(codes))
         return self._graphs[request.shortlist]
 
@@ -127,9 +110,7 @@ class Engine:
             found.add(_least_per_pair(Found(owners[rows], codes)))
         distances, columns, bounds = result_of(found)
         if request.rerank:
-            distances, columns = (
-                part[:, : request.k] for part in self.graph(request).rerank(distances, columns)
-            )
+            distances, columns = (part[:, : request.k] for part in self.graph(request).rerank(distances, columns))
         return distances, columns, bounds
 
     def _reranked_strip(self, request: Request, strip: range) -> Found:

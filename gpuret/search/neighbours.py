@@ -73,12 +73,8 @@ class Neighbours:
     def __init__(self, count: int, k: int | None, radius: float | None, resources: Resources) -> None:
         self.count, self.k, self.device = count, k, resources.device
         if (size := 20 * count * (k or 0)) > free_memory(self.device):
-            raise GpuretError(
-                f"{k} neighbours of {count:,} images take {size_text(size)}; lower k, or use pairwise"
-            )
-        self.limits = torch.full((count,), math.inf if radius is None else radius, dtype=torch.float32).to(
-            self.device
-        )
+            raise GpuretError(f"{k} neighbours of {count:,} images take {size_text(size)}; lower k, or use pairwise")
+        self.limits = torch.full((count,), math.inf if radius is None else radius, dtype=torch.float32).to(self.device)
         self.best = torch.full((count, k or 0), EMPTY, dtype=torch.int64, device=self.device)
         nothing = self.best.new_empty(0)
         self._waiting, self._waiting_size = [Found(nothing, nothing)], 0
@@ -94,9 +90,7 @@ class Neighbours:
     def _absorb(self) -> None:
         if self.k is None:
             if (size := 64 * self._waiting_size) > free_memory(self.device):
-                raise GpuretError(
-                    f"the radius matches too many pairs, over {size_text(size)}; lower it, or use k"
-                )
+                raise GpuretError(f"the radius matches too many pairs, over {size_text(size)}; lower it, or use k")
             self._most_waiting = 2 * self._waiting_size
             return
         rows, codes = in_order(concatenate(self._waiting))

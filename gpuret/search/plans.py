@@ -36,11 +36,7 @@ class Plan:
         self.scorer.visit(self.grid[unit], lambda rows, columns: into.offer(self.scorer, rows, columns, own))
 
     def advice(self) -> str:
-        return (
-            "; --shortlist 128 finds nearly the same neighbours far sooner"
-            if self.scorer.metric.proxy()
-            else ""
-        )
+        return "; --shortlist 128 finds nearly the same neighbours far sooner" if self.scorer.metric.proxy() else ""
 
     def perform(
         self, units: Iterable[int], into: Neighbours, done: Callable[[int], None], ranks: int, quiet: bool

@@ -109,9 +109,7 @@ def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callab
     check_writable(output)
     earlier = output.with_name(output.name + ".partial") / "matrix"
     if team.leads:
-        free = shutil.disk_usage(output.parent).free + (
-            512 * earlier.stat().st_blocks if earlier.exists() else 0
-        )
+        free = shutil.disk_usage(output.parent).free + (512 * earlier.stat().st_blocks if earlier.exists() else 0)
         if size > free:
             need = f"the {shape[0]:,} x {shape[1]:,} matrix takes {size_text(size)}"
             raise GpuretError(f"{need}, and {output.parent} has {size_text(free)} free; use knn instead")
@@ -121,9 +119,7 @@ def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callab
             if not ((folder / "done").exists() and (folder / "matrix").exists()):
                 (folder / "done").unlink(missing_ok=True)
                 with atomic(folder / "matrix") as file:
-                    np.lib.format.write_array_header_1_0(
-                        file, {"descr": "<f4", "fortran_order": False, "shape": shape}
-                    )
+                    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
                     file.truncate(file.tell() + size)
                 with atomic(folder / "done") as file:
                     file.truncate(len(grid))
@@ -144,11 +140,7 @@ def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callab
                 for unit in _remaining(done, team):
                     for rows, columns, values in scored(scorer, grid[unit]):
                         for row, line in zip(rows, values.contiguous().cpu().numpy()):
-                            _write_at(
-                                data.fileno(),
-                                line.data.cast("B"),
-                                start + 4 * (row * shape[1] + columns.start),
-                            )
+                            _write_at(data.fileno(), line.data.cast("B"), start + 4 * (row * shape[1] + columns.start))
                     checkpoints.done(unit)
                     bar.update(grid.pairs(grid[unit]))
             save(checkpoints.units)
@@ -160,16 +152,12 @@ def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callab
             sync_folder(output.parent)
 
 
-def write_knn(
-    engine: Engine, request: Request, output: Path, team: Team, finish: Callable[[Neighbours], None]
-) -> None:
+def write_knn(engine: Engine, request: Request, output: Path, team: Team, finish: Callable[[Neighbours], None]) -> None:
     """Search every row among the others. `finish` writes the output, on the first rank."""
     job = _job_name(engine.scorer(), request)
     if request.rerank:
         graphs: list[Neighbours] = []
-        _search(
-            engine.graph_plan(request), output.with_name(output.name + ".graph"), job, team, graphs.append
-        )
+        _search(engine.graph_plan(request), output.with_name(output.name + ".graph"), job, team, graphs.append)
         engine.graph(request, team.decide(lambda: graphs[0].nearest().cpu()))
     _search(engine.plan(None, request), output, job, team, finish)
 
@@ -189,11 +177,7 @@ def _search(plan: Plan, output: Path, job: str, team: Team, finish: Callable[[Ne
 
         def save(units: list[int]) -> None:
             rows, codes = into.found()
-            tensors = {
-                "rows": rows.cpu(),
-                "codes": codes.cpu(),
-                "units": torch.tensor(units, dtype=torch.int64),
-            }
+            tensors = {"rows": rows.cpu(), "codes": codes.cpu(), "units": torch.tensor(units, dtype=torch.int64)}
             with atomic(mine) as file:
                 file.write(safetensors.torch.save(tensors))
 

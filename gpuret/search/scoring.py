@@ -44,15 +44,11 @@ class Side:
     @cached_property
     def row_bytes(self) -> int:
         with true_float32():
-            return max(
-                1, row_bytes(self.metric.prepare(move(take(self.features, range(1)), self.resources.device)))
-            )
+            return max(1, row_bytes(self.metric.prepare(move(take(self.features, range(1)), self.resources.device))))
 
     def _prepare(self, rows: range | Tensor) -> Features:
         device = self.resources.device
-        step = (
-            min(8 * working_elements(device), self.resources.memory // 4 // PREPARE_FACTOR) // self.row_bytes
-        )
+        step = min(8 * working_elements(device), self.resources.memory // 4 // PREPARE_FACTOR) // self.row_bytes
         out: Features = {}
         with progress("preparing", len(rows), "images") as bar:
             for span in spans(len(rows), step):
@@ -99,9 +95,7 @@ class Scorer:
         self.metric, self.device, self.memory = b.metric, b.resources.device, b.resources.memory
 
     def grid(self) -> Grid:
-        side = (
-            self.metric.block_side if self.device.type == "cpu" else min(16 * self.metric.block_side, 1 << 14)
-        )
+        side = self.metric.block_side if self.device.type == "cpu" else min(16 * self.metric.block_side, 1 << 14)
         area = max(1, min(side * side, self.memory // 4 // PAIR_BYTES))
         most = max(1, self.memory // 16 // self.b.row_bytes) if len(self.b) else 1
         side = min(most, math.isqrt(area))
@@ -157,13 +151,8 @@ class Scorer:
         out = torch.zeros(len(rows), dtype=torch.float32, device=self.device)
         step = self.memory // 16 // (PREPARE_FACTOR * self.b.row_bytes)
         for span in spans(len(rows), min(step, 64 * working_elements(self.device) // self.b.row_bytes)):
-            (a, i), (b, j) = (
-                self._distinct(self.a, rows[cut(span)]),
-                self._distinct(self.b, columns[cut(span)]),
-            )
-            differs = torch.stack([(a[name][i] != b[name][j]).reshape(len(i), -1).any(1) for name in a]).any(
-                0
-            )
+            (a, i), (b, j) = (self._distinct(self.a, rows[cut(span)]), self._distinct(self.b, columns[cut(span)]))
+            differs = torch.stack([(a[name][i] != b[name][j]).reshape(len(i), -1).any(1) for name in a]).any(0)
             at = differs.nonzero()[:, 0]
             if len(at):
                 exact = self.metric.score_pairs(self.metric.prepare(a), self.metric.prepare(b), i[at], j[at])

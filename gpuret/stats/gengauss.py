@@ -40,9 +40,7 @@ def symmetric_kl(shape_a: Tensor, log_scale_a: Tensor, shape_b: Tensor, log_scal
     """(KL(a||b) + KL(b||a)) / 2, elementwise. The normalising constants cancel."""
 
     def one_way(own: Tensor, other: Tensor, shift: Tensor) -> Tensor:
-        return bounded_exp(
-            ((other + 1) / own).lgamma_().sub_((1 / own).lgamma_()).addcmul_(other, shift)
-        ).sub_(1 / own)
+        return bounded_exp(((other + 1) / own).lgamma_().sub_((1 / own).lgamma_()).addcmul_(other, shift)).sub_(1 / own)
 
     shift = log_scale_a - log_scale_b
     return one_way(shape_a, shape_b, shift).add_(one_way(shape_b, shape_a, -shift)).mul_(0.5)

@@ -81,9 +81,7 @@ class Catalog:
                 epoch, place = old.epoch, old.place
                 self.rows -= len(old.tiles)
             slots = range(slot, slot := slot + len(tiles))
-            pictures[name] = Picture(
-                epoch, place, name, stamp, digest, tiles if self.tiled else _WHOLE, slots
-            )
+            pictures[name] = Picture(epoch, place, name, stamp, digest, tiles if self.tiled else _WHOLE, slots)
         self.rows += slot - self.slots
         self.churn += slot - self.slots + len(change.removed)
         self.slots = slot
@@ -128,9 +126,7 @@ class Catalog:
 
     def addition(self, chunk: Chunk, epoch: int) -> Change:
         """The change that adds a chunk. A file that changed into something unreadable loses its old rows."""
-        change = change_of(
-            [Picture(epoch, p.place, p.name, p.stamp, p.digest, p.tiles, ()) for p in chunk.pictures]
-        )
+        change = change_of([Picture(epoch, p.place, p.name, p.stamp, p.digest, p.tiles, ()) for p in chunk.pictures])
         for item, reason in chunk.skipped:
             if self.skipped.get(item.name) != reason:
                 change.skipped[item.name] = reason

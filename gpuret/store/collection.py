@@ -183,22 +183,13 @@ class Collection:
             if self.fit and not self._fit_saved:
                 manifest.calibration = _write_fit(folder, self.fit, self._forgotten_churn)
             folder.commit(manifest)
-        self.manifest, self._origin, self._unsaved, self._fit_saved = (
-            manifest,
-            folder.path.resolve(),
-            [],
-            True,
-        )
+        self.manifest, self._origin, self._unsaved, self._fit_saved = (manifest, folder.path.resolve(), [], True)
 
     def _check_replaceable(self, folder: Folder, there: Manifest) -> None:
         if difference := there.parsed_settings().difference(self.settings):
-            raise StoreError(
-                f"{folder.path} holds an index made with {difference}; pass overwrite=True to replace it"
-            )
+            raise StoreError(f"{folder.path} holds an index made with {difference}; pass overwrite=True to replace it")
         if there.identity == self.manifest.identity and self._origin == folder.path.resolve():
-            raise StoreError(
-                f"{folder.path} changed since it was loaded; load it again, or pass overwrite=True"
-            )
+            raise StoreError(f"{folder.path} changed since it was loaded; load it again, or pass overwrite=True")
 
     def _rewrite(self, folder: Folder, manifest: Manifest) -> None:
         """Replace the folder's contents with the live rows."""

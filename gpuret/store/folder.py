@@ -126,9 +126,7 @@ class Folder:
 
     def write_shard(self, change: Change, features: Features) -> Shard:
         record = json.dumps(msgspec.structs.asdict(change), separators=(",", ":")).encode()
-        blob = self.write_tensors(
-            features | {_CHANGE: torch.frombuffer(bytearray(record), dtype=torch.uint8)}
-        )
+        blob = self.write_tensors(features | {_CHANGE: torch.frombuffer(bytearray(record), dtype=torch.uint8)})
         return Shard(blob.file, blob.size, blob.checksum, checksum(record))
 
     def commit(self, manifest: Manifest) -> None:

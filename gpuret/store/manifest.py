@@ -79,9 +79,7 @@ def read_manifest(path: Path) -> Manifest:
         if not isinstance(body, dict) or body.get("format") != FORMAT:
             raise StoreError(f"{path} is not a gpuret manifest; choose another folder")
         if body.get("version") != VERSION:
-            raise StoreError(
-                f"{path} has format version {body.get('version')}, not {VERSION}; upgrade gpuret"
-            )
+            raise StoreError(f"{path} has format version {body.get('version')}, not {VERSION}; upgrade gpuret")
         if body.pop("checksum", None) != _body_checksum(body):
             raise ValueError("its checksum does not match")
         del body["format"], body["version"]

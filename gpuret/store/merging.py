@@ -37,10 +37,10 @@ def merge(into: Collection, other: Collection) -> None:
         return f"{labels[label]}/{rest}" if label in labels else name
 
     places = {}
-    for place, picture in enumerate(other.catalog.ordered()):
+    for position, picture in enumerate(other.catalog.ordered()):
         twin = into.catalog.pictures.get(renamed(picture.name))
         if twin is None:
-            places[picture.name] = place
+            places[picture.name] = position
         elif not twin.digest or twin.digest != picture.digest:
             raise StoreError(f"both indexes have {twin.name!r}, for different pictures; remove it from one")
     batches = list(other.batches())  # read and verified before anything changes
@@ -49,9 +49,7 @@ def merge(into: Collection, other: Collection) -> None:
     for pictures, features in batches:
         wanted = torch.tensor([picture.name in places for picture in pictures for _ in picture.tiles])
         moved = [
-            p._replace(epoch=epoch, place=places[p.name], name=renamed(p.name))
-            for p in pictures
-            if p.name in places
+            p._replace(epoch=epoch, place=places[p.name], name=renamed(p.name)) for p in pictures if p.name in places
         ]
         into.record(change_of(moved), take(features, wanted.nonzero()[:, 0]))
     skipped = {renamed(name): reason for name, reason in other.catalog.skipped.items()}

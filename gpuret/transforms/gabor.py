@@ -47,9 +47,7 @@ class GaborBank:
         cos, sin = (f(self.angles)[:, None, None] for f in (np.cos, np.sin))
         along, across, (sigma_x, sigma_y) = x * cos + y * sin, y * cos - x * sin, self.sigmas()
         envelope = np.exp(-((along / sigma_x) ** 2 + (across / sigma_y) ** 2) / 2)
-        kernels = (
-            envelope * np.cos(2 * np.pi * self.high * along) / (2 * np.pi * sigma_x * sigma_y * stretch**2)
-        )
+        kernels = envelope * np.cos(2 * np.pi * self.high * along) / (2 * np.pi * sigma_x * sigma_y * stretch**2)
         return kernels - kernels.mean(axis=(1, 2), keepdims=True)
 
     def responses(self, x: Tensor, scale: int) -> Tensor:
@@ -60,9 +58,7 @@ class GaborBank:
         spectrum = torch.view_as_real(torch.fft.rfft2(x.index_select(2, columns).index_select(1, rows)))
         gains = (_gains if size[0] * size[1] < 1 << 19 else _gains.__wrapped__)(self, scale, size, x.device)
         filtered = torch.view_as_complex(spectrum[:, None] * gains)
-        return torch.fft.irfft2(filtered, size, norm="forward")[
-            ..., radius : radius + height, radius : radius + width
-        ]
+        return torch.fft.irfft2(filtered, size, norm="forward")[..., radius : radius + height, radius : radius + width]
 
 
 def _fast_length(least: int) -> int:
@@ -76,9 +72,7 @@ def _fast_length(least: int) -> int:
 
 @lru_cache(maxsize=2048)
 def _mirrored(length: int, total: int, radius: int, device: torch.device) -> Tensor:
-    return torch.tensor(
-        np.pad(np.arange(length), (radius, total - length - radius), "reflect"), device=device
-    )
+    return torch.tensor(np.pad(np.arange(length), (radius, total - length - radius), "reflect"), device=device)
 
 
 @lru_cache(maxsize=24)

@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpuret.kernels.fused.launch import on
 
 SIDE = 64
-WARPS = 4
+WARPS = 8
 
 
 @triton.jit(do_not_specialize=["rows", "columns"])
@@ -24,19 +25,22 @@ def absolute_kernel(
 ) -> None:
     across = tl.cdiv(columns, SIDE)
     program = tl.program_id(0).to(tl.int64)
-    i = (program // across * SIDE + tl.arange(0, SIDE))[:, None]
-    j = (program % across * SIDE + tl.arange(0, SIDE))[None, :]
-    left, right = a + tl.minimum(i, rows - 1), b + tl.minimum(j, columns - 1)
+    down, along, lanes = program // across, program % across, tl.arange(0, SIDE)
+    left, right = a + down * (DIMS * SIDE), b + along * (DIMS * SIDE)
     total = tl.zeros((SIDE, SIDE), tl.float32)
     for d in range(DIMS):
-        x, y = tl.load(left), tl.load(right)
+        x, y = tl.load(left + d * SIDE + lanes[:, None]), tl.load(right + d * SIDE + lanes[None, :])
         term = tl.abs(x - y)
         if RELATIVE:
             term = tl.fdiv(term, (x + 0.5) + (y + 0.5))
         total += term * tl.load(weights + d)
-        left += rows
-        right += columns
+    i, j = (down * SIDE + lanes)[:, None], (along * SIDE + lanes)[None, :]
     tl.store(out + i * columns + j, total, mask=(i < rows) & (j < columns))
+
+
+def _panels(x: Tensor) -> Tensor:
+    """(N, D) -> (N / SIDE, D, SIDE), padded, so that every load is whole and at a constant offset."""
+    return pad(x, (0, 0, 0, -len(x) % SIDE)).unflatten(0, (-1, SIDE)).mT.contiguous()
 
 
 def constants(dims: int, relative: bool) -> dict[str, int]:
@@ -48,7 +52,7 @@ def absolute_distances(a: Tensor, b: Tensor, weights: Tensor, relative: bool) ->
     if out.numel():
         with on(out):
             absolute_kernel[(triton.cdiv(len(a), SIDE) * triton.cdiv(len(b), SIDE),)](
-                *(a.T.contiguous(), b.T.contiguous(), weights.contiguous(), out, len(a), len(b)),
+                *(_panels(a), _panels(b), weights.contiguous(), out, len(a), len(b)),
                 **constants(len(weights), relative),
                 num_warps=WARPS,
             )

@@ -63,9 +63,7 @@ def counts_kernel(
         if plane == 0:
             own = code
         counts = ((tl.sum(code) >> shifts) & 0xFFFF).to(tl.int32)
-        tl.atomic_add(
-            out + (number.to(tl.int64) * PLANES + plane) * 4 + tl.arange(0, 4), counts, sem="relaxed"
-        )
+        tl.atomic_add(out + (number.to(tl.int64) * PLANES + plane) * 4 + tl.arange(0, 4), counts, sem="relaxed")
 
 
 def constants(geometry: Geometry) -> dict[str, int]:
@@ -80,9 +78,7 @@ def constants(geometry: Geometry) -> dict[str, int]:
 @lru_cache(maxsize=256)
 def _offsets(geometry: Geometry, device: torch.device) -> Tensor:
     still: Offset = (0, 0)
-    return torch.tensor(
-        [still, *geometry.partners, geometry.across or still], dtype=torch.int32, device=device
-    )
+    return torch.tensor([still, *geometry.partners, geometry.across or still], dtype=torch.int32, device=device)
 
 
 def level_counts(response: Tensor, thresholds: tuple[float, ...], geometry: Geometry) -> Tensor:

@@ -75,7 +75,7 @@ def density_kernel(
                 value = line.to(tl.int32).to(tl.float32, bitcast=True)
                 rise = (line >> 32).to(tl.int32).to(tl.float32, bitcast=True)
                 t = value + rise * (position - cell.to(tl.float32))
-                scores = scores + (t,)  # noqa: RUF005
+                scores = scores + (t,)  # type: ignore[assignment]  # noqa: RUF005
                 white = t * tl.load(triangle + d * DIMS + d)
                 for e in tl.static_range(d):
                     white += scores[e] * tl.load(triangle + d * DIMS + e)
@@ -109,9 +109,7 @@ def constants(dims: int, count: int, listed: bool, gaussian: bool, margins: bool
     }
 
 
-def mean_density(
-    models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool
-) -> Tensor:
+def mean_density(models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool) -> Tensor:
     slope, offset, table, whiten, dof = (field.contiguous() for field in models)
     out = samples.new_empty(len(pairs[0]) if pairs else len(samples) * len(dof))
     words = table.view(torch.int64)
