@@ -39,6 +39,15 @@ def allocate(like: Features, count: int, device: torch.device) -> Features:
     return {name: value.new_empty((count, *value.shape[1:]), device=device) for name, value in like.items()}
 
 
+def padded(batches: Sequence[Tensor], value: float = 0) -> tuple[Tensor, Tensor]:
+    """Batches whose last axes differ, as one filled up with `value`; and each row's own length, in float64."""
+    counts = torch.cat([x.new_full((len(x),), x.shape[-1], dtype=torch.float64) for x in batches])
+    if len(batches) == 1:
+        return batches[0], counts
+    longest = max(x.shape[-1] for x in batches)
+    return torch.cat([torch.nn.functional.pad(x, (0, longest - x.shape[-1]), value=value) for x in batches]), counts
+
+
 def spans(count: int, step: int) -> Iterator[range]:
     """Consecutive ranges of at most `step` (and at least 1) that cover 0..count."""
     step = max(1, step)
@@ -77,5 +86,13 @@ def working_limit(size: int) -> Iterator[None]:
 
 def working_elements(device: torch.device) -> int:
     """Elements in one temporary of a chain of elementwise steps: cache-sized on a CPU."""
-    ideal = 1 << 24 if device.type == "cuda" else min(torch.get_num_threads(), 8) * 400_000
+    ideal = 1 << 24 if device.type == "cuda" else min(torch.get_num_threads(), 8) * 600_000
     return max(1 << 12, min(ideal, _working_bytes.get() // 32))
+
+
+def cache_blocks(matrix: Tensor, pair_elements: int) -> Iterator[tuple[slice, slice]]:
+    """Blocks of a matrix small enough for temporaries of `pair_elements` for each entry."""
+    pairs = working_elements(matrix.device) // pair_elements
+    for columns in spans(matrix.shape[1], max(pairs // 32, pairs // max(1, len(matrix)))):
+        for rows in spans(len(matrix), pairs // len(columns)):
+            yield cut(rows), cut(columns)

@@ -195,12 +195,12 @@ def tune(args: Namespace) -> None:
 
 
 def diagnose(args: Namespace) -> None:
-    from gpuret.evaluation import diagnosis
-    from gpuret.report import diagnostics, plots
+    from gpuret.evaluation import diagnosis, diagnosis_plot
+    from gpuret.report import plots
 
     plots.plot_format(args.output)
     found = diagnosis.diagnose(args.image, level=args.level, **_rules(args), **_resources(args))
-    plots.save_figure(diagnostics.draw(found), args.output)
+    plots.save_figure(diagnosis_plot.draw(found), args.output)
     rows = [
         (name, f"{fit.log_likelihood:.1f}", fit.parameters, f"{fit.aic:.1f}", f"{fit.bic:.1f}")
         for name, fit in found.copulas.items()

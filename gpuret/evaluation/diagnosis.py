@@ -127,7 +127,7 @@ def compare_copulas(z: Tensor, model: Features) -> dict[str, CopulaFit]:
 @dataclass(frozen=True)
 class _Magnitudes(Copula):
     def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
-        return {"logs": self.log_magnitudes(stacks[0])[0]}
+        return {"logs": self.coefficients(stacks[0])[0]}
 
 
 def diagnose(

@@ -6,6 +6,7 @@ Opening reads a header only, so a picture's size is known before any memory is t
 import re
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, BinaryIO, NamedTuple
 
@@ -36,7 +37,7 @@ class Opened(NamedTuple):
     pixel_bytes: int
     decode: Callable[[], Raster]
     deep: bool = True
-    """Whether it may have more than 8 bits."""
+    """Whether its value range may have to be found."""
 
 
 def sniff(head: bytes) -> str | None:
@@ -116,23 +117,30 @@ def _open_ppm(file: BinaryIO, kind: str) -> Opened:
 
 
 def _open_jpeg(file: BinaryIO, kind: str) -> Opened:
+    """Gray and colour JPEGs go to imagecodecs, which reads 12 bits and holds the GIL a third as long as Pillow."""
+    exif, frame = Image.Exif(), None
     file.seek(2)
-    while len(segment := file.read(10)) == 10 and segment[0] == 0xFF:
-        _, marker, length, depth, height, width, bands = struct.unpack(">BBHBHHB", segment)
-        if marker in (0xC0, 0xC1, 0xC2, 0xC3):
-            if depth == 8:
-                break
+    while len(start := file.read(4)) == 4 and start[0] == 0xFF and start[1] not in (0xDA, 0xFF):
+        segment = file.read(max(0, int.from_bytes(start[2:]) - 2))
+        if start[1] in (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA) and len(segment) >= 6:
+            frame = struct.unpack_from(">BHHB", segment)
+        elif start[1] == 0xE1 and segment.startswith(b"Exif\0\0") and not exif:
+            with suppress(SyntaxError, struct.error):  # damaged metadata leaves the picture as it is stored
+                exif.load(segment)
+    if frame is None or frame[3] not in (1, 3):
+        return _open_plain(file, kind)
+    depth, height, width, bands = frame
+    first_scan = file.tell()
 
-            def decode(white: int = 2**depth - 1) -> Raster:
-                file.seek(0)
-                data = file.read()
-                if data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):  # this decoder would not say so
-                    raise ImageError("the file is truncated")
-                return Raster(np.atleast_3d(_codec("jpeg8", file)), white=white)
+    def decode() -> Raster:
+        file.seek(0)
+        data = file.read()
+        if data.find(b"\xff\xd9", first_scan) < 0:  # the decoder would fill in the rest without a word
+            raise ImageError("the file is truncated")
+        pixels = np.atleast_3d(import_module("imagecodecs").jpeg8_decode(data))
+        return Raster(upright(pixels, exif.get(ExifTags.Base.Orientation)), white=2**depth - 1)
 
-            return Opened(height, width, 2 * bands, decode)
-        file.seek(max(length, 2) - 8, 1)
-    return _open_plain(file, kind)
+    return Opened(height, width, bands * -(-depth // 8), decode, False)
 
 
 def _open_tiff(file: BinaryIO, kind: str) -> Opened:
@@ -164,18 +172,19 @@ class _Regions:
     def __getitem__(self, region: tuple[slice, slice]) -> np.ndarray:
         rows, columns = (sorted(map(int, (at[region][0, 0], at[region][-1, -1]))) for at in (self.rows, self.columns))
         box = (columns[0], rows[0], columns[1] + 1, rows[1] + 1)
-        part = self.image if box == (0, 0, *self.image.size) else self.image.crop(box)
-        if part.mode != self.mode:
-            part = part.convert(self.mode)
-        return upright(np.atleast_3d(np.asarray(part)), self.orientation)
+        return _as_array(self.image.crop(box), self.mode, self.orientation)
+
+
+def _as_array(image: Image.Image, mode: str, orientation: int | None) -> np.ndarray:
+    return upright(np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))), orientation)
 
 
 def from_pillow(image: Image.Image) -> Raster:
     image.load()
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     if image.mode in _DEEP_MODES:
-        return Raster(upright(np.atleast_3d(np.asarray(image)), orientation))
+        return Raster(_as_array(image, image.mode, orientation))
     alpha = image.has_transparency_data
     mode = ("L" if image.mode in ("1", "L", "LA", "La") else "RGB") + "A" * alpha
-    regions = _Regions(image, mode, orientation)
-    return Raster(regions if image.height * image.width > 4 * STRIP_PIXELS else regions[:, :], alpha)
+    large = image.height * image.width > 4 * STRIP_PIXELS
+    return Raster((_Regions if large else _as_array)(image, mode, orientation), alpha)

@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 
 from gpuret.kernels import use_fused
-from gpuret.tensors import cut, spans, working_elements
-
-
-def terms(a: Tensor, b: Tensor, relative: bool) -> Tensor:
-    """The unweighted terms, broadcasting a against b."""
-    difference = (a - b).abs_()
-    return difference.div_((a + 0.5) + (b + 0.5)) if relative else difference
+from gpuret.tensors import Workspace, cache_blocks
 
 
 def absolute_distances(a: Tensor, b: Tensor, weights: Tensor, relative: bool) -> Tensor:
@@ -22,10 +16,12 @@ def absolute_distances(a: Tensor, b: Tensor, weights: Tensor, relative: bool) ->
         from gpuret.kernels.fused import absolute
 
         return absolute.absolute_distances(a, b, weights, relative)
-    out = a.new_empty((len(a), len(b)))
-    pairs = working_elements(a.device) // len(weights)
-    width = max(pairs // 32, pairs // max(1, len(a)))
-    for columns in map(cut, spans(len(b), width)):
-        for rows in map(cut, spans(len(a), pairs // len(b[columns]))):
-            out[rows, columns] = torch.matmul(terms(a[rows, None], b[columns], relative), weights)
+    weighted_a, weighted_b = a * weights, b * weights
+    if not relative:
+        return torch.cdist(weighted_a, weighted_b, 1)
+    out, work, a, b = a.new_empty((len(a), len(b))), Workspace(), a + 0.5, b + 0.5
+    for rows, columns in cache_blocks(out, len(weights)):
+        shape = (*out[rows, columns].shape, len(weights))
+        terms = torch.sub(weighted_a[rows, None], weighted_b[columns], out=work.get("terms", shape, a)).abs_()
+        out[rows, columns] = terms.div_(torch.add(a[rows, None], b[columns], out=work.get("sums", shape, a))).sum(2)
     return out

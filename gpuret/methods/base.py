@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpuret.options import check_fields
-from gpuret.tensors import Features, cut, join, length, spans, take, working_elements
+from gpuret.tensors import Features, cache_blocks, join, length, take
 
 
 class Metric(ABC):
@@ -18,8 +18,8 @@ class Metric(ABC):
     resolution: ClassVar[float] = 0.0
     """Scores below this are lost in float32 rounding. The engine scores such pairs again in float64."""
 
-    block_side: ClassVar[int] = 1024
-    """Rows in a square block on a CPU: enough to amortise overhead, few enough to take about a second."""
+    block_side: ClassVar[int] = 256
+    """Rows in a square block on a CPU: enough to amortise overhead, and no more."""
 
     def prepare(self, features: Features) -> Features:
         """Whatever can be computed once for each row, in the features' dtype."""
@@ -101,12 +101,9 @@ class ClosedForm(Metric):
     def score(self, a: Features, b: Features) -> Tensor:
         first = next(iter(a.values()))
         out = first.new_empty((length(a), length(b)), dtype=torch.float32)
-        pairs = working_elements(first.device) // max(value.shape[1:].numel() for value in a.values())
-        for columns in spans(length(b), max(pairs // 32, pairs // max(1, len(out)))):
-            right = {name: value[None] for name, value in take(b, columns).items()}
-            for rows in spans(len(out), pairs // len(columns)):
-                left = {name: value[:, None] for name, value in take(a, rows).items()}
-                out[cut(rows), cut(columns)] = self.formula(left, right)
+        for rows, columns in cache_blocks(out, max(value.shape[1:].numel() for value in a.values())):
+            left = {name: value[rows, None] for name, value in a.items()}
+            out[rows, columns] = self.formula(left, {name: value[None, columns] for name, value in b.items()})
         return out
 
     def score_pairs(self, a: Features, b: Features, rows: Tensor, columns: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Weibull margins joined by a t or Gaussian copula, compared by Monte-Carlo KL (Kwitt and Uhl 2009)."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -13,10 +12,10 @@ from gpuret.kernels.density import Models, Pairs, mean_density
 from gpuret.methods.base import Metric
 from gpuret.methods.copula_proxy import GaussianProxy
 from gpuret.methods.subbands import SubbandModel
-from gpuret.methods.weibull import WeibullKL
+from gpuret.methods.weibull import WeibullKL, margins
 from gpuret.stats import copula, student, weibull
 from gpuret.stats.points import base_points
-from gpuret.tensors import Features, join
+from gpuret.tensors import Features
 
 _MARGINS = WeibullKL()
 
@@ -25,7 +24,6 @@ _MARGINS = WeibullKL()
 class Copula(SubbandModel):
     name = "copula"
     resolution = 0.05
-    block_side = 256
     gaussian: ClassVar[bool] = False
 
     normalize: bool = True
@@ -41,24 +39,16 @@ class Copula(SubbandModel):
         enough = self.estimator == "random" or self.samples >= 32
         require(enough, f"samples={self.samples} is too few to whiten Sobol points; use at least 32")
 
-    def extract(self, pixels: Tensor) -> Features:
-        return self.extract_mixed([pixels])
-
-    def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
-        return self.stack([self.fit(*level) for level in zip(*map(self.log_magnitudes, stacks))])
-
     def fit(self, *batches: Tensor) -> Features:
-        """Inference from margins, for batches of log magnitudes (B, p, n) whose n may differ."""
-        margins, standardised = [], []
-        for y in batches:
-            shape, log_scale = weibull.fit(y)
-            margins.append({"shape": shape, "scale": log_scale.exp()})
-            standardised.append((y - log_scale.to(y.dtype)[..., None]).mul_(shape.to(y.dtype)[..., None]))
-        sample = copula.Sample(*standardised)
+        """Inference from margins."""
+        shape, log_scale = weibull.fit(*batches)
+        sizes = [len(y) for y in batches]
+        shapes, log_scales = (value.to(batches[0].dtype)[..., None].split(sizes) for value in (shape, log_scale))
+        sample = copula.Sample(*((y - m).mul_(k) for y, k, m in zip(batches, shapes, log_scales)))
         if self.gaussian:
-            return join(margins) | {"correlation": copula.fit_gaussian(sample)}
+            return margins(shape, log_scale) | {"correlation": copula.fit_gaussian(sample)}
         correlation, dof = copula.fit_student(sample)
-        return join(margins) | {"correlation": correlation, "dof": dof}
+        return margins(shape, log_scale) | {"correlation": correlation, "dof": dof}
 
     def draw(self, model: Features) -> Tensor:
         """Log samples (N, p, samples) of one level's models."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpuret.methods.base import ClosedForm
 from gpuret.methods.subbands import SubbandModel, pooled
-from gpuret.methods.weibull import flat_margins
+from gpuret.methods.weibull import flat_margins, margins
 from gpuret.stats import gengauss
 from gpuret.stats.copula import cholesky, half_log_det, invert_lower
 from gpuret.tensors import Features
@@ -25,7 +25,7 @@ class _DwtModel(ClosedForm, SubbandModel):
         super().validate()
         wavelet_filters(self.wavelet)
 
-    def details(self, pixels: Tensor) -> list[Tensor]:
+    def coefficients(self, pixels: Tensor) -> list[Tensor]:
         """For each level, the detail coefficients (B, 3 C, n)."""
         x, divisor = self.centred(pixels)
         x /= divisor[:, None, :, None, None]
@@ -44,9 +44,8 @@ class _DwtModel(ClosedForm, SubbandModel):
 class GGD(_DwtModel):
     name = "ggd"
 
-    def extract(self, pixels: Tensor) -> Features:
-        fits = map(gengauss.fit, self.details(pixels))
-        return self.stack([{"shape": shape, "scale": log_scale.exp()} for shape, log_scale in fits])
+    def fit(self, *batches: Tensor) -> Features:
+        return margins(*gengauss.fit(*batches))
 
     def prepare(self, features: Features) -> Features:
         return flat_margins(features)
@@ -62,9 +61,9 @@ class MGGD(_DwtModel):
     beta: Annotated[float, Meta(ge=0.2, le=2)] = 0.5
     """The fixed shape: 1 is Gaussian, and 0.5 has Laplacian tails."""
 
-    def extract(self, pixels: Tensor) -> Features:
-        by_subband = (x.unflatten(1, (-1, 3)).transpose(1, 2).contiguous() for x in self.details(pixels))
-        return self.stack([{"dispersion": gengauss.fit_dispersion(x, self.beta)} for x in by_subband])
+    def fit(self, *batches: Tensor) -> Features:
+        by_subband = (x.unflatten(1, (-1, 3)).transpose(1, 2).contiguous() for x in batches)
+        return {"dispersion": gengauss.fit_dispersion(*by_subband, beta=self.beta)}
 
     def prepare(self, features: Features) -> Features:
         """In float64: nearly gray pictures make the traces differences of large numbers."""

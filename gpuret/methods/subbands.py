@@ -1,5 +1,7 @@
 """What the statistical models of wavelet subbands share: their options and their view of the pixels."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated
@@ -63,15 +65,23 @@ class SubbandModel(Method):
             return x, x.new_ones((len(x), x.shape[2]))
         return x, (x * x).mean((1, 3, 4)).sqrt_().clamp_min_(_FLOOR)
 
-    def log_magnitudes(self, pixels: Tensor) -> list[Tensor]:
-        """For each level, the logarithms of the DT-CWT magnitudes, (B, 6 C, n)."""
+    def coefficients(self, pixels: Tensor) -> list[Tensor]:
+        """What is modelled at each level: by default the logarithms of the DT-CWT magnitudes, (B, 6 C, n)."""
         x, divisor = self.centred(pixels)
         shift = divisor.log().repeat_interleave(6, 1)[..., None]
         powers = (pooled(dtcwt_power(x, level)) for level in self.levels)
         return [power.clamp_min_(_FLOOR**2).log_().mul_(0.5).sub_(shift) for power in powers]
 
-    def stack(self, per_level: list[Features]) -> Features:
+    @abstractmethod
+    def fit(self, *batches: Tensor) -> Features:
+        """One level's parameters, for batches of its coefficients whose n may differ."""
+
+    def extract(self, pixels: Tensor) -> Features:
+        return self.extract_mixed([pixels])
+
+    def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
         """Float32 features, with a level axis after the first if there are several levels."""
+        per_level = [self.fit(*level) for level in zip(*map(self.coefficients, stacks))]
         stacked = {name: torch.stack([one[name] for one in per_level], 1).float() for name in per_level[0]}
         return stacked if len(self.levels) > 1 else {name: value[:, 0] for name, value in stacked.items()}
 

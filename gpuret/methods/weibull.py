@@ -10,6 +10,10 @@ from gpuret.stats import weibull
 from gpuret.tensors import Features
 
 
+def margins(shape: Tensor, log_scale: Tensor) -> Features:
+    return {"shape": shape, "scale": log_scale.exp()}
+
+
 def flat_margins(features: Features) -> Features:
     return {"shape": features["shape"].flatten(1), "log_scale": features["scale"].flatten(1).log()}
 
@@ -28,6 +32,5 @@ class WeibullKL(ClosedForm):
 class Weibull(WeibullKL, SubbandModel):
     name = "weibull"
 
-    def extract(self, pixels: Tensor) -> Features:
-        fits = map(weibull.fit, self.log_magnitudes(pixels))
-        return self.stack([{"shape": shape, "scale": log_scale.exp()} for shape, log_scale in fits])
+    def fit(self, *batches: Tensor) -> Features:
+        return margins(*weibull.fit(*batches))

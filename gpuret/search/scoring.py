@@ -95,7 +95,7 @@ class Scorer:
         self.metric, self.device, self.memory = b.metric, b.resources.device, b.resources.memory
 
     def grid(self) -> Grid:
-        side = self.metric.block_side if self.device.type == "cpu" else min(16 * self.metric.block_side, 1 << 14)
+        side = self.metric.block_side if self.device.type == "cpu" else min(32 * self.metric.block_side, 1 << 14)
         area = max(1, min(side * side, self.memory // 4 // PAIR_BYTES))
         most = max(1, self.memory // 16 // self.b.row_bytes) if len(self.b) else 1
         side = min(most, math.isqrt(area))

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from gpuret.stats import student
-from gpuret.tensors import Workspace
+from gpuret.tensors import Workspace, padded
 
 RIDGE = 4e-7  # keeps a singular correlation positive definite after rounding to float32
 
@@ -28,18 +27,16 @@ class Sample:
     """
 
     def __init__(self, *batches: Tensor) -> None:
-        longest = max(z.shape[2] for z in batches)
-        self.counts = torch.cat([z.new_full((len(z),), z.shape[2], dtype=torch.float64) for z in batches])
-        z, self._real = batches[0], None
+        z, self.counts = padded(batches)
+        self._real = None
         if len(batches) > 1:
-            z = torch.cat([pad(z, (0, longest - z.shape[2])) for z in batches])
-            self._real = (torch.arange(longest, device=z.device) < self.counts[:, None, None]).to(z.dtype)
-        self._cell, self._fraction = student.locate_z(z)
+            self._real = (torch.arange(z.shape[2], device=z.device) < self.counts[:, None, None]).to(z.dtype)
+        self._cell, self._position = student.locate_z(z)
         self._work = Workspace()
 
     def scores(self, dof: Tensor | None) -> Scores:
         """Valid until the next call."""
-        t = student.look_up(student.score_table(dof, self._fraction), self._cell, self._fraction, self._work)
+        t = student.look_up(student.score_table(dof, self._position), self._cell, self._position, self._work)
         return Scores(t if self._real is None else t.mul_(self._real), dof, self.counts)
 
 

@@ -1,39 +1,29 @@
 """Zero-mean generalised Gaussians: univariate, and multivariate with a fixed shape."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from gpuret.stats.copula import cholesky, invert_lower
+from gpuret.stats.powers import Powers
 from gpuret.stats.weibull import bounded_exp
+from gpuret.tensors import padded
 
 MIN_SHAPE, MAX_SHAPE = 0.1, 8.0  # a uniform or constant subband has no finite estimate
 _FLOOR = 1e-4
 
 
-def fit(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Maximum-likelihood shape and log scale along the last axis, for a density ~ exp(-|x / scale|^shape)."""
-    y = x.abs().clamp_min_(_FLOOR).log_()
-    top = y.amax(-1, keepdim=True)
-    below = y.sub_(top)
-    shape = torch.ones_like(top, dtype=torch.float64)
-
-    def powers() -> Tensor:
-        return (below * (shape / math.log(2)).to(x.dtype)).exp2_()
-
+def fit(*batches: Tensor) -> tuple[Tensor, Tensor]:
+    """Maximum-likelihood shape and log scale of a density ~ exp(-|x / scale|^shape), for batches (B, p, n)."""
+    powers = Powers(*(x.abs().clamp_min_(_FLOOR).log_() for x in batches))
+    shape = torch.ones_like(powers.top)
     for _ in range(8):
-        weights = powers()
-        total = weights.mean(-1, keepdim=True).double()
-        first = weights.mul_(below).mean(-1, keepdim=True) / total
-        second = weights.mul_(below).mean(-1, keepdim=True) / total
+        total, mean, variance = powers.moments(shape)
         # The likelihood equation times the shape, and its derivative in log shape.
-        value = shape + (1 / shape).digamma() + (shape * total).log() - shape * first
-        slope = shape - (1 / shape).polygamma(1) / shape + 1 - shape * shape * (second - first * first)
+        value = shape + (1 / shape).digamma() + (shape * total).log() - shape * mean
+        slope = shape - (1 / shape).polygamma(1) / shape + 1 - shape * shape * variance
         step = (value / (value - slope).clamp_min(1e-3)).clamp(-0.7, 0.7)
         shape = (shape * step.exp()).clamp(MIN_SHAPE, MAX_SHAPE)
-    log_scale = top + (shape * powers().mean(-1, keepdim=True)).log() / shape
-    return shape.squeeze(-1), log_scale.squeeze(-1)
+    return shape.squeeze(-1), (powers.top + (shape * powers.mean(shape)).log() / shape).squeeze(-1)
 
 
 def symmetric_kl(shape_a: Tensor, log_scale_a: Tensor, shape_b: Tensor, log_scale_b: Tensor) -> Tensor:
@@ -46,9 +36,10 @@ def symmetric_kl(shape_a: Tensor, log_scale_a: Tensor, shape_b: Tensor, log_scal
     return one_way(shape_a, shape_b, shift).add_(one_way(shape_b, shape_a, -shift)).mul_(0.5)
 
 
-def fit_dispersion(x: Tensor, beta: float) -> Tensor:
-    """The maximum-likelihood S of a density ~ exp(-(x^T S^-1 x)^beta / 2), for x (..., m, n)."""
-    dims, count = x.shape[-2:]
+def fit_dispersion(*batches: Tensor, beta: float) -> Tensor:
+    """The maximum-likelihood S of a density ~ exp(-(x^T S^-1 x)^beta / 2), for batches (B, bands, m, n)."""
+    x, counts = padded(batches)
+    dims, count = x.shape[2], counts[:, None, None, None]
     eye = torch.eye(dims, dtype=torch.float64, device=x.device)
 
     def regular(matrix: Tensor) -> Tensor:  # stays positive definite in float32

@@ -61,11 +61,10 @@ def _nodes(name: str, dof: Tensor | None, like: Tensor) -> Tensor:
 
 
 def _lines(nodes: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each cell's first value and rise, (B, CELLS + 1, 2). The last cell is the end point alone."""
-    table = nodes.new_zeros((len(nodes), CELLS + 1, 2), dtype=dtype)
-    table[..., 0] = nodes
-    table[:, :-1, 1] = nodes.diff()
-    return table
+    """Each cell's straight line as intercept and slope, (B, CELLS + 1, 2). The last cell is the end point alone."""
+    slopes = nodes.diff(append=nodes[:, -1:])
+    intercepts = torch.addcmul(nodes, slopes, torch.arange(CELLS + 1, dtype=nodes.dtype, device=nodes.device), value=-1)
+    return torch.stack([intercepts.to(dtype), slopes.to(dtype)], 2)
 
 
 def score_table(dof: Tensor | None, like: Tensor) -> Tensor:
@@ -77,21 +76,21 @@ def score_table(dof: Tensor | None, like: Tensor) -> Tensor:
 
 
 def locate(position: Tensor, work: Workspace | None = None) -> tuple[Tensor, Tensor]:
-    """Split positions on a table's grid into cells and fractions. Overwrites `position`."""
+    """The cells of positions on a table's grid, and the positions, which are clamped in place."""
     cell = (work or Workspace()).get("cell", position.shape, position, torch.int64)
-    return cell.copy_(position.clamp_(0, CELLS)), position.frac_()
+    return cell.copy_(position.clamp_(0, CELLS)), position
 
 
 def locate_z(z: Tensor) -> tuple[Tensor, Tensor]:
     return locate((Z_HIGH - z).mul_(CELLS_PER_Z))
 
 
-def look_up(table: Tensor, cell: Tensor, fraction: Tensor, work: Workspace | None = None) -> Tensor:
+def look_up(table: Tensor, cell: Tensor, position: Tensor, work: Workspace | None = None) -> Tensor:
     """Interpolate table (B, CELLS + 1, 2) at located positions (B, ...)."""
     flat, work = cell.flatten(1), work or Workspace()
     packed = torch.view_as_complex(table)  # so that one gather fetches both numbers
     lines = torch.gather(packed, 1, flat, out=work.get("lines", flat.shape, packed)).view_as(cell)
-    return torch.addcmul(lines.real, lines.imag, fraction, out=work.get("scores", cell.shape, table))
+    return torch.addcmul(lines.real, lines.imag, position, out=work.get("scores", cell.shape, table))
 
 
 def _at_normal(name: str, dof: Tensor | None, s: Tensor) -> Tensor:

@@ -5,33 +5,25 @@ import math
 import torch
 from torch import Tensor
 
+from gpuret.stats.powers import Powers
+
 EULER = 0.5772156649015329
 MAX_SHAPE = 50.0  # a constant subband has no finite estimate
 MAX_EXPONENT = 60.0
 
 
-def fit(y: Tensor) -> tuple[Tensor, Tensor]:
-    """Maximum-likelihood shape and log scale of log samples along the last axis."""
-    top = y.amax(-1, keepdim=True)
-    below = y - top
-    mean = below.mean(-1, keepdim=True).double()
-    weights = below * below
-    variance = (weights.mean(-1, keepdim=True) - mean * mean).clamp_min(0)
-    shape = (math.pi / (6 * variance).sqrt()).clamp_max(MAX_SHAPE)  # the Gumbel moment estimate
-
-    def powers() -> Tensor:
-        return torch.mul(below, (shape / math.log(2)).to(y.dtype), out=weights).exp2_()
-
+def fit(*batches: Tensor) -> tuple[Tensor, Tensor]:
+    """Maximum-likelihood shape and log scale, (B, p), for batches of log samples (B, p, n)."""
+    powers = Powers(*batches)
+    mean = torch.cat([y.mean(-1, keepdim=True) for y in powers.below]).double()
+    variance = torch.cat([(y * y).mean(-1, keepdim=True) for y in powers.below]) - mean * mean
+    shape = (math.pi / (6 * variance.clamp_min(0)).sqrt()).clamp_max(MAX_SHAPE)  # the Gumbel moment estimate
     for _ in range(5):
-        total = powers().sum(-1, keepdim=True).double()
-        first = weights.mul_(below).sum(-1, keepdim=True) / total
-        second = weights.mul_(below).sum(-1, keepdim=True) / total
+        _, weighted_mean, weighted_variance = powers.moments(shape)
         # Newton on log(shape * (weighted mean - mean)) = 0 in log shape, where it is nearly linear.
-        lift = (first - mean).clamp_min(1e-12)
-        slope = 1 + shape * (second - first * first).clamp_min(0) / lift
-        shape = (shape * (-(shape * lift).log() / slope).exp()).clamp_max(MAX_SHAPE)
-    log_scale = top + powers().mean(-1, keepdim=True).double().log() / shape
-    return shape.squeeze(-1), log_scale.squeeze(-1)
+        lift = (weighted_mean - mean).clamp_min(1e-12)
+        shape = (shape * (-(shape * lift).log() / (1 + shape * weighted_variance / lift)).exp()).clamp_max(MAX_SHAPE)
+    return shape.squeeze(-1), (powers.top + powers.mean(shape).log() / shape).squeeze(-1)
 
 
 def bounded_exp(x: Tensor) -> Tensor:

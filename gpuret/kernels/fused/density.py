@@ -70,11 +70,9 @@ def density_kernel(
                     capped = tl.minimum(z, MAX_EXPONENT)
                     extra += z - tl.exp(capped) * (z - capped + 1)
                 position = tl.minimum(tl.maximum(position, 0.0), CELLS * 1.0)
-                cell = position.to(tl.int32)
-                line = tl.load(lines + cell)  # value and rise, as one 64-bit word
-                value = line.to(tl.int32).to(tl.float32, bitcast=True)
-                rise = (line >> 32).to(tl.int32).to(tl.float32, bitcast=True)
-                t = value + rise * (position - cell.to(tl.float32))
+                line = tl.load(lines + position.to(tl.int32))  # intercept and slope, as one 64-bit word
+                t = line.to(tl.int32).to(tl.float32, bitcast=True)
+                t += position * (line >> 32).to(tl.int32).to(tl.float32, bitcast=True)
                 scores = scores + (t,)  # type: ignore[assignment]  # noqa: RUF005
                 white = t * tl.load(triangle + d * DIMS + d)
                 for e in tl.static_range(d):

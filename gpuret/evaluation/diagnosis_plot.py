@@ -1,20 +1,18 @@
 """The figure of `gpuret diagnose`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
+from gpuret.evaluation.diagnosis import ChiPlot, Diagnosis
 from gpuret.transforms.gabor import GaborBank
-
-if TYPE_CHECKING:
-    from gpuret.evaluation.diagnosis import ChiPlot, Diagnosis
 
 _SHOWN_POINTS = 1500
 
 
-def draw_chi_plot(axes: Any, plot: "ChiPlot", title: str) -> None:
+def draw_chi_plot(axes: Any, plot: ChiPlot, title: str) -> None:
     axes.axhspan(-plot.band, plot.band, color="0.8")
     axes.plot(plot.lambdas, plot.chi, ".", markersize=2)
     coefficients = f"Pearson {plot.pearson:.2f}, Spearman {plot.spearman:.2f}, Kendall {plot.kendall:.2f}"
@@ -22,7 +20,7 @@ def draw_chi_plot(axes: Any, plot: "ChiPlot", title: str) -> None:
     axes.set(xlabel="λ", ylabel="χ", xlim=(-1, 1), ylim=(-0.5, 1.05))
 
 
-def draw_margin(axes: Any, found: "Diagnosis", band: int) -> None:
+def draw_margin(axes: Any, found: Diagnosis, band: int) -> None:
     values = found.magnitudes[band]
     top = float(np.quantile(values, 0.99))
     weights = np.full(len(values), 40 / top / len(values))
@@ -35,7 +33,7 @@ def draw_margin(axes: Any, found: "Diagnosis", band: int) -> None:
     axes.set(xlabel="magnitude", ylabel="density", ylim=(0, 1.25 * heights.max()))
 
 
-def draw_samples(axes: Any, found: "Diagnosis", pair: list[int]) -> None:
+def draw_samples(axes: Any, found: Diagnosis, pair: list[int]) -> None:
     real = found.magnitudes[pair]
     real = real[:, np.random.RandomState(0).permutation(real.shape[1])[:_SHOWN_POINTS]]
     axes.loglog(*found.samples[pair], ".", color="tab:orange", markersize=2, alpha=0.5, label="model")
@@ -44,7 +42,7 @@ def draw_samples(axes: Any, found: "Diagnosis", pair: list[int]) -> None:
     axes.legend(fontsize=8, markerscale=3, loc="upper left")
 
 
-def draw_criteria(axes: Any, found: "Diagnosis") -> None:
+def draw_criteria(axes: Any, found: Diagnosis) -> None:
     rows = np.arange(len(found.copulas))
     for shift, name in ((-0.2, "aic"), (0.2, "bic")):
         values = np.array([getattr(fit, name) for fit in found.copulas.values()])
@@ -73,7 +71,7 @@ def draw_bank(space: Any, frequency: Any, bank: GaborBank) -> None:
     frequency.set(title="Gabor bank in frequency", xlabel="cycles a pixel")
 
 
-def draw(found: "Diagnosis", bank: GaborBank | None = None) -> Figure:
+def draw(found: Diagnosis, bank: GaborBank | None = None) -> Figure:
     colour = len(found.subbands) > 6
     pairs = [[0, 5], [0, 2], [1, 7] if colour else [1, 4]]
     figure = Figure((12, 13), layout="constrained")
