@@ -12,10 +12,7 @@ from bench.reference import CLAMP, Model
 def _best_correlation(x: np.ndarray, start: Model, dof: float) -> np.ndarray:
     """L-BFGS over the Cholesky factor, in the start's whitened axes. Torch only supplies the gradient."""
     uniform = np.clip(stats.weibull_min.cdf(x, start.shape, scale=start.scale), CLAMP, 1 - CLAMP)
-    scores, base = (
-        torch.tensor(stats.t.ppf(uniform, dof).T),
-        torch.tensor(np.linalg.cholesky(start.correlation)),
-    )
+    scores, base = (torch.tensor(stats.t.ppf(uniform, dof).T), torch.tensor(np.linalg.cholesky(start.correlation)))
     dims, count = scores.shape
 
     def factor(free: torch.Tensor) -> torch.Tensor:

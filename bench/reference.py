@@ -20,10 +20,7 @@ class Model:
     def of(cls, features: dict[str, Any], row: int) -> "Model":
         values = {name: value[row].double().cpu().numpy() for name, value in features.items()}
         return cls(
-            values["shape"],
-            values["scale"],
-            values["correlation"],
-            float(values["dof"]) if "dof" in values else None,
+            values["shape"], values["scale"], values["correlation"], float(values["dof"]) if "dof" in values else None
         )
 
     def laws(self) -> tuple[Any, Any]:
@@ -62,7 +59,5 @@ def distances(model: Model, others: list[Model], count: int, seed: int = 0) -> n
     out = []
     for other in others:
         y = draw(other)
-        out.append(
-            (own - other.log_density(x).mean() + (other.log_density(y) - model.log_density(y)).mean()) / 2
-        )
+        out.append((own - other.log_density(x).mean() + (other.log_density(y) - model.log_density(y)).mean()) / 2)
     return np.array(out)

@@ -1,0 +1,53 @@
+"""python -m bench [SUITE...]"""
+
+import argparse
+import logging
+import os
+import warnings
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from bench.harness import Run
+from gpuret.device import Resources
+
+SUITES = {
+    "copula": "the copula's accuracy and kernels against SciPy, pytorch_wavelets and torch.compile",
+    "operations": "every method and operation, through Python and the command line, beside peers and floors",
+    "papers": "both papers' tables, curves and other claims",
+    "signature": "the signature against DINOv2-small and ResNet-50 (needs the networks extra)",
+    "scale": "shortlists, ranks, peak memory, and a million rows",
+}
+DEFAULT = ["copula", "operations"]
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:12}{about}" for name, about in SUITES.items())
+    parser = argparse.ArgumentParser(
+        "python -m bench", epilog=f"suites:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "suites", nargs="*", default=DEFAULT, metavar="SUITE[.MEASURE]", help=f"default: {' '.join(DEFAULT)}"
+    )
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--data", default=os.environ.get("GPURET_DATA"), help="default: $GPURET_DATA")
+    parser.add_argument("-o", "--output", type=Path, help="default: bench/results/DEVICE")
+    args = parser.parse_args()
+    wanted = [name.partition(".") for name in args.suites]
+    if not args.data or any(suite not in SUITES for suite, _, _ in wanted):
+        parser.error(f"set GPURET_DATA (see docs/performance.md), and choose suites from {', '.join(SUITES)}")
+    device = Resources.choose(args.device).device
+    name = torch.cuda.get_device_name(device).lower().replace(" ", "-") if device.type == "cuda" else "cpu"
+    run = Run(device, Path(args.data).resolve(), args.output or Path(__file__).parent / "results" / name)
+    run.output.mkdir(parents=True, exist_ok=True)
+    warnings.filterwarnings("ignore", "pkg_resources")
+    logging.getLogger("gpuret").setLevel(logging.ERROR)
+    for suite, _, only in wanted:
+        for measure in import_module(f"bench.{suite}").MEASURES:
+            if only in ("", measure.__name__):
+                measure(run)
+                run.write(suite, measure.__name__)
+
+
+main()
