@@ -164,7 +164,9 @@ def test_awkward_names_stay_text(cli, tmp_path, monkeypatch):
         text.append,
     )
     parser.feed((tmp_path / "p.html").read_text(encoding="utf-8"))
-    assert set(keys) <= set(text) and not any(tag == "script" or "onload" in attributes for tag, attributes in tags)
+    assert all(key in "".join(text) for key in keys) and not any(
+        tag == "script" or "onload" in attributes for tag, attributes in tags
+    )
     assert [attributes["src"][:15] for tag, attributes in tags if tag == "img"] == ["data:image/jpeg"] * 12
 
 

@@ -64,7 +64,7 @@ def test_base_points_are_white_and_never_change():
 @pytest.mark.parametrize("shape", [0.4, 1.0, 2.0, 12.0])
 def test_weibull_fit_equals_scipy(shape, device):
     x = stats.weibull_min.rvs(shape, scale=3, size=800, random_state=0)
-    fitted, log_scale = weibull.fit(torch.tensor(np.log(x), device=device).float())
+    fitted, log_scale = weibull.fit(torch.tensor(np.log(x), device=device).float()[None, None])
     expected, _, scale = stats.weibull_min.fit(x, floc=0)
     assert [float(fitted), float(log_scale.exp())] == pytest.approx([expected, scale], rel=1e-3)
 
@@ -72,7 +72,7 @@ def test_weibull_fit_equals_scipy(shape, device):
 @pytest.mark.parametrize("shape", [0.4, 1.0, 2.0, 3.5])
 def test_generalised_gaussian_fit_equals_scipy(shape, device):
     x = stats.gennorm.rvs(shape, scale=3, size=2000, random_state=0)
-    fitted, log_scale = gengauss.fit(torch.tensor(x, device=device).float())
+    fitted, log_scale = gengauss.fit(torch.tensor(x, device=device).float()[None, None])
     expected, _, scale = stats.gennorm.fit(x, floc=0)
     assert [float(fitted), float(log_scale.exp())] == pytest.approx([expected, scale], rel=2e-3)
 
@@ -118,7 +118,11 @@ def test_mggd_fit_equals_a_general_optimiser(beta, device):
     best = optimize.minimize(
         lambda v: -mggd_log_density(x, matrix(v), beta).mean(), np.linalg.cholesky(DISPERSION)[np.tril_indices(3)]
     )
-    assert_close(gengauss.fit_dispersion(torch.tensor(x, device=device).float(), beta), matrix(best.x), 2e-3)
+    assert_close(
+        gengauss.fit_dispersion(torch.tensor(x, device=device).float()[None, None], beta=beta)[0, 0],
+        matrix(best.x),
+        2e-3,
+    )
 
 
 def test_mggd_distance_is_the_length_of_the_fisher_geodesic():
@@ -149,7 +153,7 @@ def test_copula_fit_recovers_known_parameters(dof, device):
 def test_copula_fit_is_within_a_nat_of_a_general_optimiser(device):
     method = gpuret.Copula()
     pixels = torch.tensor(textures(1, 1, height=96, width=96), device=device).permute(0, 3, 1, 2)[:, None].float()
-    for logs in (logs_of(true_model(4.0), 1024, device), method.log_magnitudes(pixels)[0]):
+    for logs in (logs_of(true_model(4.0), 1024, device), method.coefficients(pixels)[0]):
         assert (
             -1e-3 < likelihood_gap(logs[0].double().exp().cpu().numpy().T, reference.Model.of(method.fit(logs), 0)) < 1
         )
