@@ -73,8 +73,9 @@ def test_a_broken_triton_is_reported_once(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_hot_paths_stay_on_their_device_and_never_read_it(name):
+def test_hot_paths_stay_on_their_device_and_never_read_it(name, monkeypatch):
     """The meta device holds no values: reading one fails, and so does mixing in a CPU tensor."""
+    monkeypatch.setattr("gpuret.stats.copula.unsettled", lambda nats: nats.new_zeros(2, dtype=int))  # once a batch
     method = METHODS[name]()
     features = method.extract(torch.empty(3, 1, 1 if method.gray else 3, 64, 80, device="meta"))
     if name == "signature":

@@ -153,7 +153,9 @@ def test_copula_fit_recovers_known_parameters(dof, device):
 def test_copula_fit_is_within_a_nat_of_a_general_optimiser(device):
     method = gpuret.Copula()
     pixels = torch.tensor(textures(1, 1, height=96, width=96), device=device).permute(0, 3, 1, 2)[:, None].float()
-    for logs in (logs_of(true_model(4.0), 1024, device), method.coefficients(pixels)[0]):
+    half_blank = pixels.clone()
+    half_blank[..., :56] = 230
+    for logs in (logs_of(true_model(4.0), 1024, device), *(method.coefficients(x)[0] for x in (pixels, half_blank))):
         assert (
             -1e-3 < likelihood_gap(logs[0].double().exp().cpu().numpy().T, reference.Model.of(method.fit(logs), 0)) < 1
         )

@@ -1,8 +1,9 @@
 """Fitting Student t and Gaussian copulas to standardised margins z, shaped (B, p, n).
 
-Every step count is fixed, so a batch needs no host synchronisation and no image affects another.
+Step counts are fixed, so no image affects another, and a batch waits for the device once at most.
 """
 
+from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,12 @@ class Sample:
             self._real = (torch.arange(z.shape[2], device=z.device) < self.counts[:, None, None]).to(z.dtype)
         self._cell, self._position = student.locate_z(z)
         self._work = Workspace()
+
+    def subset(self, rows: Tensor) -> "Sample":
+        part = copy(self)
+        part.counts, part._cell, part._position = self.counts[rows], self._cell[rows], self._position[rows]
+        part._real = None if self._real is None else self._real[rows]
+        return part
 
     def scores(self, dof: Tensor | None) -> Scores:
         """Valid until the next call."""
@@ -119,8 +126,15 @@ def fit_gaussian(sample: Sample) -> Tensor:
     return _unit_diagonal(lower @ lower.mT)
 
 
-def fit_student(sample: Sample) -> tuple[Tensor, Tensor]:
-    """The maximum-likelihood correlation matrix and degrees of freedom of a t copula.
+Rounds = tuple[tuple[float, int, int], ...]
+"""For each round: the spacing of its three points, and the scoring steps at the middle one and at the others."""
+
+_QUICK: Rounds = ((0.13, 2, 2), (0.05, 2, 1), (0.015, 2, 1))
+_THOROUGH: Rounds = ((0.05, 8, 6), (0.02, 8, 6), (0.01, 8, 6))
+
+
+def _climb(sample: Sample, root: Tensor, lower: Tensor | None, rounds: Rounds) -> tuple[Tensor, Tensor, Tensor]:
+    """The best 1 / sqrt(nu) and Cholesky factor, and an estimate in nats of what is left to gain.
 
     The profile likelihood is close to a parabola in 1 / sqrt(nu): each round fits one through three
     points and moves to its top.
@@ -135,14 +149,28 @@ def fit_student(sample: Sample) -> tuple[Tensor, Tensor]:
             lower = _improve(lower, scores)
         return lower, scores
 
-    root = torch.full_like(sample.counts, 0.26)
-    lower = None
-    for spacing, side_steps in ((0.13, 2), (0.05, 2), (0.015, 1)):
-        root = root.clamp(low + spacing, high - spacing)
-        centre = profile(root, lower, 2)
+    for spacing, steps, side_steps in rounds:
+        before, root = root, root.clamp(low + spacing, high - spacing)
+        centre = profile(root, lower, steps)
         lower, middle = centre[0], log_likelihood(*centre)
         left, right = (log_likelihood(*profile(root + side * spacing, lower, side_steps)) for side in (-1, 1))
         bend = (2 * middle - left - right).clamp_min(1e-9)
         root = (root + spacing * ((right - left) / (2 * bend)).clamp(-3, 3)).clamp(low, high)
-    lower = profile(root, lower, 2)[0]
+    lower, scores = profile(root, lower, steps - 1)
+    final = _improve(lower, scores)
+    change = torch.linalg.solve_triangular(lower, final, upper=False)
+    last_step = sample.counts / 4 * (change @ change.mT - _eye(final)).square().sum((1, 2))
+    last_move = bend / 2 * ((root - before) / spacing) ** 2
+    return root, final, last_step + last_move / 100  # a parabola takes nearly all there is
+
+
+def unsettled(nats: Tensor) -> Tensor:
+    return (nats > 0.02).nonzero()[:, 0]
+
+
+def fit_student(sample: Sample) -> tuple[Tensor, Tensor]:
+    """The maximum-likelihood correlation matrix and degrees of freedom of a t copula."""
+    root, lower, nats = _climb(sample, torch.full_like(sample.counts, 0.26), None, _QUICK)
+    if len(rows := unsettled(nats)):  # pictures far from the model, such as half-blank ones, converge slowly
+        root[rows], lower[rows], _ = _climb(sample.subset(rows), root[rows], lower[rows], _THOROUGH)
     return _unit_diagonal(lower @ lower.mT), root**-2
