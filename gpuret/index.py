@@ -19,7 +19,7 @@ from gpuret.images.listing import Item
 from gpuret.images.roots import Roots
 from gpuret.images.sources import Images, items_of
 from gpuret.images.thumbnails import Album
-from gpuret.indexing import checked_chunks, counted, nothing_indexable, reattacher, skipped_paths
+from gpuret.indexing import checked_chunks, nothing_indexable, reattacher, skipped_paths
 from gpuret.methods import Method
 from gpuret.pipeline import Stacked, settle_ranges
 from gpuret.progress import log
@@ -163,10 +163,9 @@ class Index:
         items: Iterable[Item] = (item for item in listed if not catalog.is_current(item.name, item.stamp))
         if _is_resident(images):
             items = list(items)
-        ranges, total = dict(collection.manifest.ranges), len(items) if isinstance(items, list) else None
-        items = settle_ranges(items, settings, ranges)
-        stacked = isinstance(images, np.ndarray | Tensor) and images.ndim == 4
-        items = Stacked(items, images) if stacked else counted(items, total)
+        items = settle_ranges(items, settings, ranges := dict(collection.manifest.ranges))
+        if isinstance(images, np.ndarray | Tensor) and images.ndim == 4:
+            items = Stacked(items, images)
         chunks = list(checked_chunks(items, settings, ranges, collection.roots, self._resources, strict=strict))
         collection.manifest.ranges, epoch = ranges, collection.next_epoch()
         for chunk in chunks:

@@ -13,13 +13,13 @@ from gpuret.device import DeviceLike, Resources
 from gpuret.errors import GpuretError, ImageError, StoreError
 from gpuret.files import PathLike
 from gpuret.images.listing import Item
-from gpuret.images.reading import file_digest
+from gpuret.images.reading import LOOKAHEAD, file_digest
 from gpuret.images.roots import Roots
 from gpuret.images.rules import Range
 from gpuret.images.sources import items_of
 from gpuret.methods.base import Calibrated
 from gpuret.pipeline import Chunk, describe, settle_ranges
-from gpuret.progress import log, progress
+from gpuret.progress import log
 from gpuret.settings import Settings, given_values
 from gpuret.store.catalog import Catalog, Change
 from gpuret.store.collection import Collection
@@ -79,12 +79,11 @@ def checked_chunks(
     resources: Resources,
     *,
     strict: bool,
-    query: bool = False,
-    timed: bool = False,
+    **how: Any,
 ) -> Iterator[Chunk]:
-    """Describe items. A picture that cannot be used is reported, or if `strict` raised."""
+    """`describe`, where a picture that cannot be used is reported, or if `strict` raised."""
     named = 0
-    for chunk in describe(items, settings, ranges, resources, query=query, timed=timed, stop_at_skip=strict):
+    for chunk in describe(items, settings, ranges, resources, stop_at_skip=strict, **how):
         for item, reason in chunk.skipped:
             where = roots.locate(item.name) or f"image {item.name}"
             if strict:
@@ -92,13 +91,6 @@ def checked_chunks(
             if (named := named + 1) <= _NAMED_SKIPS:
                 log.warning("skipped %s: %s", where, reason)
         yield chunk
-
-
-def counted(items: Iterable[Item], total: int | None) -> Iterator[Item]:
-    with progress("indexing", total, "images") as bar:
-        for item in items:
-            yield item
-            bar.update()
 
 
 def _open_or_start(folder: Folder, values: dict[str, Any]) -> Collection:
@@ -114,8 +106,8 @@ def _open_or_start(folder: Folder, values: dict[str, Any]) -> Collection:
     return collection
 
 
-def _stale(catalog: Catalog, roots: Roots, listed: set[str], prune: bool) -> Change:
-    """Forget the skips of files that are gone; and if `prune`, their rows."""
+def _stale(catalog: Catalog, roots: Roots, listed: dict[str, int], prune: bool) -> Change:
+    """Forget the skips that no longer hold; and if `prune`, the rows of files that are gone."""
 
     def gone(name: str) -> bool:
         found = name not in listed and roots.split(name)
@@ -126,7 +118,11 @@ def _stale(catalog: Catalog, roots: Roots, listed: set[str], prune: bool) -> Cha
     holders = {
         str(holder) for folder in set(map(posixpath.dirname, listed)) for holder in PurePosixPath(folder, "x").parents
     }
-    mended = [name for name in catalog.skipped if gone(name) or (name in holders and name not in listed)]
+    mended = [
+        name
+        for name in catalog.skipped
+        if (catalog.is_current(name, listed[name]) if name in listed else name in holders or gone(name))
+    ]
     return Change(removed=catalog.removal(lost).removed, skipped=dict.fromkeys(mended))
 
 
@@ -143,12 +139,8 @@ def _reachable(path: str) -> bool:
 
 def _plan(folder: Folder, collection: Collection, sources: list[str], prune: bool) -> tuple[Manifest, list[Item], int]:
     """List the sources, and commit what every rank and every later run must agree on."""
-    settings, catalog, roots, manifest = (
-        collection.settings,
-        collection.catalog,
-        collection.roots,
-        collection.manifest,
-    )
+    settings, catalog, roots = collection.settings, collection.catalog, collection.roots
+    manifest = collection.manifest
     items = list(items_of(sources, roots, banded=False, reattach=reattacher(collection)))
     if not items and not prune:
         raise nothing_indexable({})
@@ -161,7 +153,7 @@ def _plan(folder: Folder, collection: Collection, sources: list[str], prune: boo
     manifest.sources, manifest.settings = roots.places, settings.values()
     if manifest.encode() != before:
         folder.commit(manifest)
-    folder.append(_stale(catalog, roots, {item.name for item in items}, prune), {})
+    folder.append(_stale(catalog, roots, {item.name: item.stamp for item in items}, prune), {})
     return manifest, todo, len(items) - len(todo)
 
 
@@ -203,12 +195,12 @@ def index_into(
         manifest, todo, unchanged = team.decide(lambda: _plan(folder, collection, paths, prune))
         if not team.leads:
             collection = Collection.open(folder, manifest)
-        step = max(1, min(256, len(todo) // (16 * team.size)))
+        # Ranks claim a lot at a time and read no further ahead, so that even a few large files are shared.
+        step = LOOKAHEAD if team.size == 1 else max(1, min(LOOKAHEAD, len(todo) // (32 * team.size)))
         lots = (todo[lot * step : (lot + 1) * step] for lot in team.share(-(-len(todo) // step)))
-        mine = chain.from_iterable(lots)
-        items = counted(mine, len(todo) // team.size) if team.leads else mine
-        common = (collection.settings, manifest.ranges, collection.roots, resources)
-        for chunk in checked_chunks(items, *common, strict=strict, timed=True):
+        job = (chain.from_iterable(lots), collection.settings, manifest.ranges, collection.roots, resources)
+        how = {"timed": True, "lookahead": step, "expected": len(todo) // team.size, "quiet": not team.leads}
+        for chunk in checked_chunks(*job, strict=strict, **how):
             folder.append(collection.catalog.addition(chunk, manifest.epoch), chunk.features)
         team.wait()
         return _conclude(folder, todo, unchanged) if team.leads else None

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from gpuret.batching import LARGEST_LEVEL, Batcher
 from gpuret.device import Resources
 from gpuret.errors import ImageError
 from gpuret.images.listing import Item
 from gpuret.images.raster import Block, Encoding, pieces, shared_ranges
-from gpuret.images.reading import Loaded, peek_deep, read
+from gpuret.images.reading import LOOKAHEAD, Loaded, peek_deep, read
 from gpuret.images.rules import Range
 from gpuret.progress import progress
 from gpuret.settings import Settings
@@ -58,7 +59,7 @@ def settle_ranges(items: Iterable[Item], settings: Settings, ranges: dict[str, R
     return items
 
 
-def _cut(loaded: Loaded, settings: Settings, query: bool, batcher: Batcher) -> tuple[Described, str | None]:
+def _cut(loaded: Loaded, settings: Settings, query: bool, batcher: Batcher, bar: tqdm) -> tuple[Described, str | None]:
     """Queue a picture's pieces. Returns those queued, and the problem if it could not be cut to its end."""
     item, problem, tiles = loaded.item, loaded.problem, []
     try:
@@ -67,6 +68,8 @@ def _cut(loaded: Loaded, settings: Settings, query: bool, batcher: Batcher) -> t
         ):
             batcher.add(block, loaded.encoding)
             tiles.append(intern(suffix))
+            if len(tiles) % 256 == 0:  # one scan can take minutes
+                bar.set_postfix_str(f"{len(tiles):,} tiles of a large picture")
     except ImageError as error:
         problem = str(error)
     return Described(item.name, item.place, item.stamp, loaded.digest, tuple(tiles)), problem
@@ -123,23 +126,28 @@ def describe(
     query: bool = False,
     timed: bool = False,
     stop_at_skip: bool = False,
+    lookahead: int = LOOKAHEAD,
+    expected: int | None = None,
+    quiet: bool = False,
 ) -> Iterator[Chunk]:
     """Chunks of bounded size. If `timed`, also one after a second, and then at intervals of up to a minute."""
     batcher, cut = Batcher(settings, resources), []
-    if isinstance(items, Stacked) and (whole := _as_stack(items, settings, ranges)):
-        with progress("indexing", len(items), "images") as bar:
-            for span in spans(len(items), 4 * batcher.batch_pixels // math.prod(whole[0].shape[2:4])):
-                batcher.add_stack(whole[0][span.start : span.stop], whole[1])
+    with progress("reading", len(items) if isinstance(items, list) else expected, "images", quiet) as bar:
+        if isinstance(items, Stacked) and (whole := _as_stack(items, settings, ranges)):
+            blocks, encoding = whole
+            for span in spans(len(items), 4 * batcher.batch_pixels // math.prod(blocks.shape[2:4])):
+                batcher.add_stack(blocks[span.start : span.stop], encoding)
                 bar.update(len(span))
-        yield _finish([(Described(item.name, item.place, 0, 0, ("",)), None) for item in items], batcher.drain())
-        return
-    start = last = time.monotonic()
-    for loaded in read(items, settings.rules, ranges, resources.memory):
-        cut.append(_cut(loaded, settings, query, batcher))
-        now = time.monotonic()
-        due = timed and now - last > min(60, max(1, (now - start) / 4))
-        if due or (stop_at_skip and cut[-1][1]) or batcher.bytes > min(_CHUNK_BYTES, resources.memory // 8):
+            yield _finish([(Described(item.name, item.place, 0, 0, ("",)), None) for item in items], batcher.drain())
+            return
+        start = last = time.monotonic()
+        for loaded in read(items, settings.rules, ranges, resources.memory, lookahead):
+            cut.append(_cut(loaded, settings, query, batcher, bar))
+            bar.update()
+            now = time.monotonic()
+            due = timed and now - last > min(60, max(1, (now - start) / 4))
+            if due or (stop_at_skip and cut[-1][1]) or batcher.bytes > min(_CHUNK_BYTES, resources.memory // 8):
+                yield _finish(cut, batcher.drain())
+                cut, last = [], time.monotonic()
+        if cut:
             yield _finish(cut, batcher.drain())
-            cut, last = [], time.monotonic()
-    if cut:
-        yield _finish(cut, batcher.drain())

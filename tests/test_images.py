@@ -169,10 +169,22 @@ def test_a_hot_pixel_or_a_stray_picture_does_not_set_the_range():
     assert Index.build(twelve, "weibull").ranges == {"integer": (0, 4095)}
 
 
-def test_many_bands_are_named_and_can_be_picked(tmp_path):
-    cube = np.dstack([RGB] * 4 + [GRAY])
-    tifffile.imwrite(tmp_path / "a.tif", cube, photometric="minisblack", planarconfig="contig")
-    for source in (tmp_path, cube):
+CUBE = np.dstack([RGB] * 4 + [GRAY])
+STACK = np.stack([CUBE, 0 * CUBE]).transpose(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        tiff(CUBE, photometric="minisblack", planarconfig="contig"),
+        tiff(CUBE),
+        tiff(STACK, imagej=True, metadata={"axes": "ZCYX"}),
+        tiff(STACK.swapaxes(0, 1), ome=True, metadata={"axes": "CZYX"}),
+    ],
+)
+def test_many_bands_are_named_and_can_be_picked(write, tmp_path):
+    write(tmp_path / "a.tif")
+    for source in (tmp_path, CUBE):
         with pytest.raises(gpuret.GpuretError, match=r"13 bands.*--bands"):
             Index.build(source)
     assert_close(levels(tmp_path / "a.tif", bands=(5, 4, 3)), RGB[..., ::-1].copy())

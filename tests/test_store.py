@@ -194,6 +194,15 @@ def test_running_again_reads_only_new_and_changed_files(folder, tmp_path):
     assert index_into(path, folder, prune=True) == gpuret.indexing.Summary(11, 0, 11, {})
 
 
+def test_a_file_that_was_out_of_reach_keeps_its_rows(folder, tmp_path):
+    (folder / "link.png").symlink_to(target := shutil.copy(folder / "kind0" / "0.png", tmp_path / "target.png"))
+    index_into(tmp_path / "i", folder, method="weibull")
+    target.rename(tmp_path / "away")
+    assert len(index_into(tmp_path / "i", folder).skipped) == 1
+    (tmp_path / "away").rename(target)
+    assert index_into(tmp_path / "i", folder) == gpuret.indexing.Summary(13, 0, 13, {})
+
+
 def test_a_moved_source_is_recognised_and_a_namesake_is_not(folder, tmp_path):
     index_into(tmp_path / "i", folder, method="weibull")
     moved = shutil.copytree(folder, tmp_path / "moved" / "pictures", copy_function=shutil.copyfile)

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import gpuret.pipeline
+import gpuret.team
 from gpuret import Index
 from tests.pictures import assert_close, assert_same_index, write_folder
 
@@ -102,6 +104,16 @@ def test_any_number_of_ranks_gives_the_results_of_one_process(ranks, expected):
     assert_outputs(expected)
     assert_close(np.load("r.npz")["distances"], expected.knn(5, shortlist=20, rerank="diffusion").distances, 0.02)
     assert_same_index(Index.load("s"), Index.build("pictures", "signature"))
+
+
+def test_a_rank_claims_little_more_than_it_has_done(expected, monkeypatch):
+    claimed, seen, team = [], [], gpuret.team.Team()
+    team.size, team.wait, team.decide = 2, lambda: None, lambda decision: decision()
+    team.share = lambda count: (claimed.append(lot) or lot for lot in range(count))
+    add = gpuret.pipeline.Batcher.add
+    monkeypatch.setattr(gpuret.pipeline.Batcher, "add", lambda *arguments: seen.append(len(claimed)) or add(*arguments))
+    gpuret.index_into("i", "pictures", method="weibull", team=team)
+    assert len(seen) == 60 and all(lots <= done + 3 for done, lots in enumerate(seen))
 
 
 def test_the_module_runs_with_fewer_images_than_ranks(expected):

@@ -21,7 +21,6 @@ from gpuret.evaluation.metrics import Scores, evaluate, query_figures
 from gpuret.images.roots import Roots
 from gpuret.images.sources import Images, items_of
 from gpuret.index import Index
-from gpuret.indexing import counted
 from gpuret.kernels.absolute import absolute_distances
 from gpuret.kernels.correlogram import LEVELS, overlap, ridges
 from gpuret.methods import Method
@@ -208,7 +207,7 @@ def tune(
         wanted, names = ({index.keys[row]: i for i, row in enumerate(rows)}, set(map(index.pictures.__getitem__, rows)))
         items = (item for item in items_of(source, Roots(), banded=bool(settings.rules.bands)) if item.name in names)
         out: Features = {}
-        for chunk in describe(counted(items, len(names)), replace(settings, method=how), index.ranges, resources):
+        for chunk in describe(items, replace(settings, method=how), index.ranges, resources):
             keys = [picture.name + tile for picture in chunk.pictures for tile in picture.tiles]
             out = out or allocate(chunk.features, len(rows), resources.device)
             for row, key in enumerate(keys):

@@ -146,11 +146,15 @@ def _open_jpeg(file: BinaryIO, kind: str) -> Opened:
 def _open_tiff(file: BinaryIO, kind: str) -> Opened:
     import tifffile
 
-    page = tifffile.TiffFile(file, name="picture").pages.first
+    whole = tifffile.TiffFile(file, name="picture")
+    page = whole.pages.first
     if not tiff.is_supported(page):
         return _open_plain(file, kind)
     if page.dtype is None or page.dtype.kind == "c":
         raise ImageError("its samples are complex or of an unknown type; save real values")
+    if spread := tiff.spread_bands(whole):
+        (height, width, bands), decode = spread
+        return Opened(height, width, bands * page.dtype.itemsize, decode)
     pixel_bytes = page.imagedepth * page.samplesperpixel * page.dtype.itemsize
     return Opened(page.imagelength, page.imagewidth, pixel_bytes, lambda: tiff.decode(page), page.dtype != np.uint8)
 

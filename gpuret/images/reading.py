@@ -22,7 +22,7 @@ from gpuret.images.sources import as_raster
 DIGEST_BYTES = 1 << 16
 MAX_MEMBER_BYTES = 1 << 31
 _SMALL_FILE = 1 << 20
-_LOOKAHEAD = 128  # files: enough to decode the next batch while this one is on the device
+LOOKAHEAD = 128  # files: enough to decode the next batch while this one is on the device
 
 
 @dataclass
@@ -134,14 +134,16 @@ def _ahead(
         yield first()
 
 
-def read(items: Iterable[Item], rules: Rules, ranges: dict[str, Range], memory: int) -> Iterator[Loaded]:
+def read(
+    items: Iterable[Item], rules: Rules, ranges: dict[str, Range], memory: int, lookahead: int = LOOKAHEAD
+) -> Iterator[Loaded]:
     """Decode in order. A raster is valid until the next is asked for."""
     workers = max(2, min(32, torch.get_num_threads()))
     pool = ThreadPoolExecutor(workers, "gpuret-decode")
 
     def begin(loaded: Loaded) -> Loaded:
-        _open(loaded, rules, min(_SMALL_FILE, memory // 4 // _LOOKAHEAD))
-        return _decode(loaded, rules, ranges) if loaded.size * _LOOKAHEAD < memory // 4 else loaded
+        _open(loaded, rules, min(_SMALL_FILE, memory // 4 // LOOKAHEAD))
+        return _decode(loaded, rules, ranges) if loaded.size * LOOKAHEAD < memory // 4 else loaded
 
     def start(loaded: Loaded) -> Future[Loaded] | Loaded:
         return begin(loaded) if loaded.item.path is None else pool.submit(begin, loaded)
@@ -151,11 +153,11 @@ def read(items: Iterable[Item], rules: Rules, ranges: dict[str, Range], memory: 
 
     def begun_weight(loaded: Loaded) -> float:
         member = loaded.item.member[1] if loaded.item.member else 0
-        return max(1 / _LOOKAHEAD, 4 * member / memory)
+        return max(1 / lookahead, 4 * member / memory)
 
     try:
         begun = _ahead(start, _with_member_bytes(items), begun_weight)
-        for loaded in _ahead(finish, begun, lambda one: max(1 / (2 * workers), 2 * one.size / memory)):
+        for loaded in _ahead(finish, begun, lambda one: max(1 / min(lookahead, 2 * workers), 2 * one.size / memory)):
             yield loaded
             loaded.release()
     finally:

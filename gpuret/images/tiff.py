@@ -1,5 +1,6 @@
 """TIFF pages at full depth. A large page is decoded a band of rows at a time, as it is asked for."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,21 @@ def is_supported(page: Any) -> bool:
     model = getattr(page.photometric, "name", "")
     as_jpeg = model == "YCBCR" and page.compression == 7  # which tifffile turns into RGB
     return as_jpeg or model in ("MINISWHITE", "MINISBLACK", "RGB", "SEPARATED", "PALETTE")
+
+
+def spread_bands(file: Any) -> tuple[tuple[int, int, int], Callable[[], Raster]] | None:
+    """(H, W, bands) and a decoder, if the file's metadata says that one picture's bands span several pages."""
+    if not (file.is_imagej or file.is_ome or file.is_shaped) or file.pages.first.samplesperpixel > 1:
+        return None
+    series = file.series[0]
+    axes, shape = series.axes, series.shape
+    if "C" in axes and axes.endswith("YX") and not series.is_multifile:  # those of the first plane and time
+        at = axes.index("C")
+        keys = [channel * math.prod(shape[at + 1 : -2]) for channel in range(shape[at])]
+        return (*shape[-2:], len(keys)), lambda: Raster(np.moveaxis(file.asarray(keys, series=0), 0, -1))
+    if len(shape) == 3 and shape[2] < 16 <= shape[0]:  # tifffile writes an (H, W, bands) array as H narrow pages
+        return shape, lambda: Raster(series.asarray())
+    return None
 
 
 def is_streamed(page: Any) -> bool:

@@ -22,6 +22,7 @@ from gpuret.tensors import Features, allocate, row_bytes, spans, take
 
 SHARD_ROWS = 1 << 14
 RECALIBRATE_AFTER = 0.05  # of the rows added or removed
+KEEP_FEATURES_BYTES = 256 << 20
 _CPU = torch.device("cpu")
 
 
@@ -86,12 +87,20 @@ class Collection:
         self = cls(manifest.parsed_settings(), manifest)
         self.catalog, ranges = folder.replay(manifest, self.catalog.tiled)
         self._origin = folder.path.resolve()
-        for shard, slots in zip(manifest.shards, ranges):
-            if slots:
-                self._stored.append(_on_disk(torch.arange(slots.start, slots.stop), folder, shard))
+        shards = [
+            (shard, torch.arange(slots.start, slots.stop)) for shard, slots in zip(manifest.shards, ranges) if slots
+        ]
+        self._stored = [_on_disk(slots, folder, shard) for shard, slots in shards]
         if stored := manifest.calibration:
-            self.fit, self._fit_saved = Fit(folder.tensors(stored), stored.rows, stored.churn), True
-            self._projected = list(map(self._projecting, self._stored))
+            groups: dict[str, Features] = {}
+            for name, value in folder.tensors(stored).items():
+                file, _, feature = name.rpartition("/")
+                groups.setdefault(file, {})[feature] = value
+            self.fit, self._fit_saved = Fit(groups[""], stored.rows, stored.churn), True
+            self._projected = [
+                _held(slots, groups[shard.file]) if shard.file in groups else self._projecting(part)
+                for (shard, slots), part in zip(shards, self._stored)
+            ]
         return self
 
     def record(self, change: Change, features: Features) -> None:
@@ -181,7 +190,7 @@ class Collection:
         else:
             manifest.shards = manifest.shards + [folder.write_shard(*pair) for pair in self._unsaved]
             if self.fit and not self._fit_saved:
-                manifest.calibration = _write_fit(folder, self.fit, self._forgotten_churn)
+                manifest.calibration = self._write_fit(folder, manifest.shards, self._forgotten_churn)
             folder.commit(manifest)
         self.manifest, self._origin, self._unsaved, self._fit_saved = (manifest, folder.path.resolve(), [], True)
 
@@ -200,14 +209,20 @@ class Collection:
         if self.catalog.skipped:
             manifest.shards.append(folder.write_shard(Change(skipped=dict(self.catalog.skipped)), {}))
         forgotten = self.catalog.churn - self.catalog.rows
-        manifest.calibration = self.fit and _write_fit(folder, self.fit, forgotten)
+        manifest.calibration = self._write_fit(folder, manifest.shards, forgotten)
         folder.commit(manifest)
         self._forgotten_churn = forgotten
         if any(part.on_disk for part in self._stored):  # the old shards may be gone in a moment
             self._stored = stored
             self._projected = list(map(self._projecting, stored))
 
-
-def _write_fit(folder: Folder, fit: Fit, forgotten_churn: int) -> Calibration:
-    blob = folder.write_tensors(fit.tensors)
-    return Calibration(blob.file, blob.size, blob.checksum, fit.rows, fit.churn - forgotten_churn)
+    def _write_fit(self, folder: Folder, shards: list[Shard], forgotten_churn: int) -> Calibration | None:
+        """A large index keeps each shard's features here too, so that opening it reads no statistics."""
+        if self.fit is None:
+            return None
+        tensors = dict(self.fit.tensors)
+        for shard in shards if sum(shard.size for shard in shards) > KEEP_FEATURES_BYTES else ():
+            if statistics := folder.tensors(shard):
+                tensors |= {f"{shard.file}/{name}": value for name, value in self.project(statistics).items()}
+        blob = folder.write_tensors(tensors)
+        return Calibration(blob.file, blob.size, blob.checksum, self.fit.rows, self.fit.churn - forgotten_churn)
