@@ -198,9 +198,9 @@ def index_into(
         # Ranks claim a lot at a time and read no further ahead, so that even a few large files are shared.
         step = LOOKAHEAD if team.size == 1 else max(1, min(LOOKAHEAD, len(todo) // (32 * team.size)))
         lots = (todo[lot * step : (lot + 1) * step] for lot in team.share(-(-len(todo) // step)))
-        job = (chain.from_iterable(lots), collection.settings, manifest.ranges, collection.roots, resources)
+        mine, stored, roots = chain.from_iterable(lots), collection.settings, collection.roots
         how = {"timed": True, "lookahead": step, "expected": len(todo) // team.size, "quiet": not team.leads}
-        for chunk in checked_chunks(*job, strict=strict, **how):
+        for chunk in checked_chunks(mine, stored, manifest.ranges, roots, resources, strict=strict, **how):
             folder.append(collection.catalog.addition(chunk, manifest.epoch), chunk.features)
         team.wait()
         return _conclude(folder, todo, unchanged) if team.leads else None
