@@ -20,7 +20,7 @@ def is_supported(page: Any) -> bool:
     return as_jpeg or model in ("MINISWHITE", "MINISBLACK", "RGB", "SEPARATED", "PALETTE")
 
 
-def spread_bands(file: Any) -> tuple[tuple[int, int, int], Callable[[], Raster]] | None:
+def spread_bands(file: Any) -> tuple[tuple[int, ...], Callable[[], Raster]] | None:
     """(H, W, bands) and a decoder, if the file's metadata says that one picture's bands span several pages."""
     if not (file.is_imagej or file.is_ome or file.is_shaped) or file.pages.first.samplesperpixel > 1:
         return None
