@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import xxhash
 
@@ -143,7 +144,8 @@ def read_list(path: str) -> list[str]:
     bases = (os.path.dirname(os.path.abspath(path)), os.getcwd())
 
     def found(cell: str) -> str | None:
-        spellings = (os.path.expanduser(cell), cell.replace("\\", "/"))
+        slashed = cell.replace("\\", "/")
+        spellings = dict.fromkeys([os.path.expanduser(cell), normalize("NFC", slashed), normalize("NFD", slashed)])
         options = (os.path.join(base, spelling) for base in bases for spelling in spellings)
         return next(filter(os.path.exists, options), None)
 
