@@ -12,7 +12,7 @@ from gpuret.images.raster import Block, Encoding, to_levels, with_channels
 from gpuret.settings import Settings
 from gpuret.tensors import Features, join, row_bytes, take
 
-BYTES_PER_PIXEL = 384  # the hungriest method's peak, twice over: decoded files get the other half
+BYTES_PER_PIXEL = 384  # of the budget, for a batch's temporaries and the decoded files that wait behind it
 LARGEST_LEVEL = 1e8  # beyond it, squares overflow. Each piece's "peak" is returned with its features.
 
 Stack = tuple[Sequence[Block] | Block, Encoding]

@@ -3,7 +3,7 @@
 import json
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import cache, lru_cache
 from importlib.resources import files
@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar
 import torch
 from msgspec import Meta
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpuret.errors import require
 from gpuret.kernels.absolute import absolute_distances
@@ -92,12 +93,15 @@ class Correlogram(Method):
         object.__setattr__(self, "weights", weights * (size // len(weights)))
 
     def extract(self, pixels: Tensor) -> Features:
+        return self._count(self.subbands(flat_centred(pixels)), pixels.shape[1])
+
+    def _count(self, subbands: Iterable[Subband], windows: int) -> Features:
         assert self.thresholds
         counts = [
             level_counts(response, self.thresholds[LEVELS * scale : LEVELS * (scale + 1)], geometry)
-            for scale, response, geometry in self.subbands(flat_centred(pixels))
+            for scale, response, geometry in subbands
         ]
-        pooled = torch.stack(counts, 1).unflatten(0, pixels.shape[:2]).sum(1)
+        pooled = torch.stack(counts, 1).unflatten(0, (-1, windows)).sum(1)
         return {"correlogram": frequencies(pooled).flatten(1)}
 
     def score(self, a: Features, b: Features) -> Tensor:
@@ -178,6 +182,20 @@ class EWC(Correlogram):
             magnitudes = dwt(x, self.wavelet, scale + 1).abs_().div_(2**scale).sub_(TIE)
             yield scale, magnitudes[:, 0], Geometry(None, tuple((0, k) for k in self.distances))
             yield scale, magnitudes[:, 1], Geometry(None, tuple((k, 0) for k in self.distances))
+
+    def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
+        """Count all sizes at once: a subband padded with zeros has the same counts."""
+        windows, height, width = (max(pixels.shape[axis] for pixels in stacks) for axis in (1, 3, 4))
+        wasteful = sum(map(len, stacks)) * height * width > 4 * sum(pixels.numel() for pixels in stacks)
+        if len(stacks) == 1 or windows > 1 or wasteful:
+            return super().extract_mixed(stacks)
+        return self._count(map(_padded, zip(*(self.subbands(flat_centred(pixels)) for pixels in stacks))), 1)
+
+
+def _padded(subbands: Sequence[Subband]) -> Subband:
+    scale, _, geometry = subbands[0]
+    height, width = (max(x.shape[axis] for _, x, _ in subbands) for axis in (1, 2))
+    return scale, torch.cat([pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for _, x, _ in subbands]), geometry
 
 
 @dataclass(frozen=True)
