@@ -76,7 +76,9 @@ def test_lists_as_spreadsheets_save_them(form, folder, tmp_path):
 
 def test_a_text_list_may_hold_commas_and_missing_files(folder, tmp_path):
     (folder / "kind0" / "0.png").rename(folder / "kind0" / "a, é.png")
-    (tmp_path / "list.txt").write_text(f"pictures/kind0/gone.png\npictures/kind0/a, e\u0301.png\n\n{folder}/kind1/0.png")
+    (tmp_path / "list.txt").write_text(
+        f"pictures/kind0/gone.png\npictures/kind0/a, e\u0301.png\n\n{folder}/kind1/0.png"
+    )
     index = Index.build(tmp_path / "list.txt", "weibull")
     assert index.keys == ["pictures/kind0/a, é.png", "pictures/kind1/0.png"] and len(index.skipped) == 1
 
