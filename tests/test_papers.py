@@ -50,6 +50,13 @@ def test_kth_tips_indexes_whole_and_as_12_bit_tiff(method, data, tmp_path):
     assert method != "signature" or plain.precision_at_10 >= 92
 
 
+def test_interlaced_pngs_equal_plain_ones(data):
+    interlaced = sorted((data / "formats" / "pngsuite").glob("basi*.png"))
+    plain = [path.with_name(path.name.replace("basi", "basn")) for path in interlaced]
+    first, second = (Index.build(paths, "weibull", value_range=(0, 65535)) for paths in (interlaced, plain))
+    assert len(first) == 15 and first.pairwise(second).diagonal().max() == 0
+
+
 def test_format_samples_are_read_or_too_small(data):
     index = Index.build(data / "formats", "weibull")
     files = [path for path in (data / "formats").glob("*/*") if "LICENSE" not in path.name]

@@ -58,7 +58,8 @@ def run(arguments: Sequence[str] | None = None) -> int:
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    logging.getLogger("tifffile").disabled = True  # a damaged file is reported once, as a skip
+    for decoder in ("tifffile", "imagecodecs"):  # a damaged file is reported once, as a skip
+        logging.getLogger(decoder).disabled = True
     # Importing torch makes a million long-lived objects, which the collector would scan again and again.
     gc.set_threshold(200_000)
     status = run()
