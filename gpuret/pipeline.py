@@ -61,11 +61,11 @@ def settle_ranges(items: Iterable[Item], settings: Settings, ranges: dict[str, R
 
 def _cut(loaded: Loaded, settings: Settings, query: bool, batcher: Batcher, bar: tqdm) -> tuple[Described, str | None]:
     """Queue a picture's pieces. Returns those queued, and the problem if it could not be cut to its end."""
-    item, problem, tiles = loaded.item, loaded.problem, []
+    item, problem, tiles = loaded.item, None, []
     try:
-        for suffix, block in (
-            pieces(loaded.raster, settings.rules, settings.method.min_side, query) if loaded.raster else ()
-        ):
+        if loaded.raster is None:
+            raise ImageError(loaded.problem)
+        for suffix, block in pieces(loaded.raster, settings.rules, settings.method.min_side, query):
             batcher.add(block, loaded.encoding)
             tiles.append(intern(suffix))
             if len(tiles) % 256 == 0:  # one scan can take minutes
