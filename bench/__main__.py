@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from bench.harness import Run
-from gpuret.device import Resources
+from gpuret.runtime.device import Resources
 
 SUITES = {
     "copula": "the copula's accuracy and kernels against SciPy, pytorch_wavelets and torch.compile",

@@ -10,8 +10,8 @@ import gpuret
 from bench import reference
 from bench.harness import Run
 from bench.optimum import likelihood_gap
-from gpuret.device import true_float32
 from gpuret.kernels import density
+from gpuret.runtime.device import true_float32
 from gpuret.transforms.dtcwt import dtcwt
 
 
@@ -103,7 +103,7 @@ def kernel_speed(run: Run) -> None:
     real, cuda = gpuret.Index.build(run.tiles, device=run.device), run.device.type == "cuda"
     index = run.resampled(real, 4096 if cuda else 512)
     with true_float32():
-        prepared = index.method.prepare(index.features)
+        prepared = index.method.distance.prepare(index.features)
         models, samples = (
             density.Models(*(prepared[f"{name}0"] for name in density.Models._fields)),
             prepared["samples0"],

@@ -19,10 +19,10 @@ import torch
 from PIL import Image
 
 import gpuret
-from gpuret.device import Resources
+from gpuret.runtime.device import Resources
+from gpuret.runtime.tensors import Features, length
 from gpuret.store.catalog import Change
 from gpuret.store.collection import Collection
-from gpuret.tensors import Features, length
 
 COLLECTIONS = {"vistex40": (128, "source"), "corel1k": (None, "folder"), "kth_tips_gray": (None, "folder")}
 PACKAGES = (

@@ -11,10 +11,11 @@ from scipy.spatial.distance import cdist
 
 import gpuret
 from bench.harness import Run, spawn
-from gpuret.device import Resources
 from gpuret.methods import METHODS
+from gpuret.runtime.device import Resources
+from gpuret.runtime.feature_table import FeatureTable
+from gpuret.runtime.tensors import row_bytes
 from gpuret.search.engine import Engine, Request
-from gpuret.tensors import row_bytes
 from gpuret.transforms import dtcwt, dwt
 from gpuret.transforms.gabor import GaborBank
 
@@ -163,7 +164,8 @@ def gabor(run: Run) -> None:
     method, features = (gpuret.GWC(), {"correlogram": torch.rand(16384 if cuda else 1024, 192, device=run.device)})
     run.record(
         "d1 kernel",
-        pairs_per_second=len(features["correlogram"]) ** 2 / run.seconds(lambda: method.score(features, features)),
+        pairs_per_second=len(features["correlogram"]) ** 2
+        / run.seconds(lambda: method.distance.score(features, features)),
     )
 
 
@@ -175,11 +177,13 @@ def vector_search(run: Run) -> None:
         real.repeat(50, 1) + 0.03 * torch.randn(100_000, 64, generator=torch.Generator().manual_seed(0))
     )
     engine, flat = (
-        Engine(gpuret.Signature(), {"vector": x.to(run.device)}, Resources.choose(run.device)),
+        Engine(
+            gpuret.Signature().distance, FeatureTable.of({"vector": x.to(run.device)}), Resources.choose(run.device)
+        ),
         faiss.IndexFlatL2(64),
     )
     flat.add(x.numpy())
-    ours = run.once(lambda: engine.plan(None, Request(16, None, None, None)).complete().nearest())
+    ours = run.once(lambda: engine.knn(Request(16, None, None, None)))
     run.record(
         "exact knn of 100,000 resampled signatures",
         seconds=ours,

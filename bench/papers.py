@@ -71,7 +71,9 @@ def monte_carlo_error(run: Run) -> None:
 
     def distances(**options: Any) -> np.ndarray:
         method = gpuret.Copula(**options)
-        return np.array([float(method.score(prepared := method.prepare(pair), prepared)[0, 1]) for pair in pairs])
+        return np.array(
+            [float(method.distance.score(prepared := method.distance.prepare(pair), prepared)[0, 1]) for pair in pairs]
+        )
 
     exact = distances(estimator="random", samples=10**6, seed=100)
     for estimator, counts in (("random", (100, 1000, 10**4, 10**5)), ("sobol", (128, 1024, 8192))):

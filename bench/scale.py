@@ -8,7 +8,7 @@ from PIL import Image
 
 import gpuret
 from bench.harness import Run
-from gpuret.tensors import row_bytes
+from gpuret.runtime.tensors import row_bytes
 
 
 def shortlist(run: Run) -> None:

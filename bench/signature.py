@@ -9,7 +9,7 @@ from PIL import Image
 import gpuret
 from bench.harness import COLLECTIONS, Run, brief
 from bench.papers import turned_centres
-from gpuret.tensors import row_bytes
+from gpuret.runtime.tensors import row_bytes
 
 NETWORKS = ("facebook/dinov2-small", "microsoft/resnet-50")
 

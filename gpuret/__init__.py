@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gpuret.errors import GpuretError, ImageError, StoreError, UsageError
+from gpuret.runtime.errors import GpuretError, ImageError, StoreError, UsageError
 
 __version__ = "0.1.0"
 
@@ -11,14 +11,14 @@ __version__ = "0.1.0"
 _HOMES = {
     "Index": "index",
     "Hits": "hits",
-    "index_into": "indexing",
+    "index_into": "jobs.indexing",
     "evaluate": "evaluation.metrics",
     "Scores": "evaluation.metrics",
     "labels_for": "evaluation.labels",
     "tune": "evaluation.tuning",
     "diagnose": "evaluation.diagnosis",
     "heat_map": "report.plots",
-    "launched_team": "team",
+    "launched_team": "runtime.ranks",
 } | dict.fromkeys(
     ["Method", "Copula", "GaussianCopula", "Weibull", "GGD", "MGGD", "GWC", "WC", "EWC", "Signature"], "methods"
 )
@@ -33,10 +33,10 @@ if TYPE_CHECKING:
     from gpuret.evaluation.tuning import tune as tune
     from gpuret.hits import Hits as Hits
     from gpuret.index import Index as Index
-    from gpuret.indexing import index_into as index_into
+    from gpuret.jobs.indexing import index_into as index_into
     from gpuret.methods import *  # noqa: F403
     from gpuret.report.plots import heat_map as heat_map
-    from gpuret.team import launched_team as launched_team
+    from gpuret.runtime.ranks import launched_team as launched_team
 
 
 def __getattr__(name: str) -> Any:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from gpuret.errors import require
-from gpuret.files import PathLike, atomic
-from gpuret.images.thumbnails import Album
+from gpuret.ingest.sheets import write_csv
+from gpuret.ingest.thumbnails import Album
 from gpuret.report.gallery import gallery
-from gpuret.sheets import write_csv
+from gpuret.runtime.errors import require
+from gpuret.runtime.files import PathLike, atomic
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix

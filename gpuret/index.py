@@ -11,31 +11,31 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from gpuret.device import DeviceLike, Resources
-from gpuret.errors import UsageError, require
-from gpuret.files import PathLike, atomic
 from gpuret.hits import Hits, graph_format
-from gpuret.images.listing import Item
-from gpuret.images.roots import Roots
-from gpuret.images.sources import Images, items_of
-from gpuret.images.thumbnails import Album
-from gpuret.indexing import checked_chunks, nothing_indexable, reattacher, skipped_paths
+from gpuret.ingest.listing import Item
+from gpuret.ingest.roots import Roots
+from gpuret.ingest.sources import Images, items_of
+from gpuret.ingest.thumbnails import Album
+from gpuret.jobs import outputs
+from gpuret.jobs.indexing import checked_chunks, nothing_indexable, reattacher, skipped_paths
+from gpuret.jobs.pipeline import Stacked, settle_ranges
 from gpuret.methods import Method
-from gpuret.pipeline import Stacked, settle_ranges
-from gpuret.progress import log
-from gpuret.search import resumable
-from gpuret.search.engine import Engine, Request, Result, result_of
+from gpuret.runtime.device import DeviceLike, Resources
+from gpuret.runtime.errors import UsageError, require
+from gpuret.runtime.feature_table import FeatureTable
+from gpuret.runtime.files import PathLike, atomic
+from gpuret.runtime.progress import log
+from gpuret.runtime.ranks import Team
+from gpuret.runtime.tensors import Features, join, take
+from gpuret.search.engine import Engine, Request, Result
 from gpuret.search.matrix import blocks, matrix
-from gpuret.search.neighbours import Neighbours
-from gpuret.search.scoring import Scorer, Side
-from gpuret.settings import Settings, given_values
+from gpuret.search.scoring import Scorer
 from gpuret.store.catalog import slots_of
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
 from gpuret.store.manifest import Manifest
 from gpuret.store.merging import merge
-from gpuret.team import Team
-from gpuret.tensors import Features, join, take
+from gpuret.store.settings import Settings, given_values
 
 Memory = int | str | None
 _KEPT_QUERIES = 64  # in-memory queries that a result holds on to, to show them
@@ -137,11 +137,15 @@ class Index:
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.method, self._collection.features(self._order[1], self._resources), self._resources)
+        return Engine(
+            self.method.distance,
+            FeatureTable.of(self._collection.features(self._order[1], self._resources)),
+            self._resources,
+        )
 
     @property
     def features(self) -> Features:
-        return self.engine.features
+        return self.engine.features.take(range(len(self)))
 
     def _changed(self) -> "Index":
         for name in ("_order", "engine"):
@@ -247,7 +251,7 @@ class Index:
     ) -> Hits:
         """The neighbours of every row, itself left out. The matrix is never held."""
         request = Request.checked(k, radius, shortlist, rerank)
-        return self._hits(result_of(self.engine.plan(None, request).complete()), self.keys)
+        return self._hits(self.engine.knn(request), self.keys)
 
     def _hits(self, result: Result, queries: list[str], items: dict[str, Item] | None = None) -> Hits:
         shared = (self._collection.roots, self.settings.rules, self._collection.manifest.ranges, self._resources.memory)
@@ -265,7 +269,7 @@ class Index:
             columns = other._collection.features_for(self._collection, other._order[1], resources)
         else:
             columns = other.features
-        return Scorer(Side(self.method, engine.features, resources, 0.05), Side(self.method, columns, resources, 0.4))
+        return engine.scorer_to(FeatureTable.of(columns))
 
     def pairwise(self, other: "Index | None" = None) -> Tensor:
         """The (N, N) matrix of distances, or (N, M) to another index's rows."""
@@ -284,7 +288,7 @@ class Index:
             with atomic(output.with_suffix(".keys.json"), text=True) as file:
                 json.dump({"rows": self.keys, "columns": (self if other is None else other).keys}, file, indent=0)
 
-        resumable.write_matrix(scorer, output, team or Team(), write_keys)
+        outputs.write_matrix(scorer, output, team or Team(), write_keys)
 
     def write_knn(
         self,
@@ -301,12 +305,12 @@ class Index:
         request, team = Request.checked(k, radius, shortlist, rerank), team or Team()
         hits = None
 
-        def finish(found: Neighbours) -> None:
+        def finish(found: Result) -> None:
             nonlocal hits
-            hits = self._hits(result_of(found), self.keys)
+            hits = self._hits(found, self.keys)
             hits.save(path)
 
-        resumable.write_knn(self.engine, request, Path(path), team, finish)
+        outputs.write_knn(self.engine, request, Path(path), team, finish)
         return hits
 
     def export(self, path: PathLike) -> None:

@@ -21,28 +21,30 @@ from tests.pictures import assert_close, texture, textures
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 
 
-def run_twins(argument, interpret):
-    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
-    command = [sys.executable, "-m", "tests.twins", argument]
+def run_twins(mode, module):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(mode == "interpret"))}
+    command = [sys.executable, "-m", "tests.twins", mode, module]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 @needs_triton
-def test_triton_equals_pytorch_in_the_interpreter():
-    assert run_twins("interpret", True).split() == [check.__name__ for check in twins.CHECKS]
+@pytest.mark.parametrize("module", twins.MODULES)
+def test_triton_equals_pytorch_in_the_interpreter(module):
+    assert run_twins("interpret", module).split() == [check.__name__ for check in twins.checks(module)]
 
 
 @needs_triton
+@pytest.mark.parametrize("module", twins.MODULES)
 @pytest.mark.parametrize("capability", ["80", "90"])
-def test_triton_compiles_without_spills_or_tf32(capability):
-    for name, usage in json.loads(run_twins(capability, False)).items():
+def test_triton_compiles_without_spills_or_tf32(capability, module):
+    for name, usage in json.loads(run_twins(capability, module)).items():
         assert (usage["spilled"], usage["tf32"]) == (0, False), name
 
 
 @needs_cuda
-@pytest.mark.parametrize("check", twins.CHECKS)
+@pytest.mark.parametrize("check", [check for module in twins.MODULES for check in twins.checks(module)])
 def test_triton_equals_pytorch_on_cuda(check):
     assert kernels.triton_runs(torch.device("cuda", 0))
     check(torch.device("cuda", 0))
@@ -59,10 +61,10 @@ def test_cuda_equals_cpu(method):
 def test_more_than_two_to_the_31_outputs():
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GB of free device memory")
-    from gpuret.kernels.absolute import absolute_distances
+    from gpuret.kernels.weighted_l1 import weighted_l1
 
     a = torch.rand(47_000, 2, device="cuda")
-    assert_close(absolute_distances(a, a, a.new_ones(2), False)[-1], (a - a[-1]).abs().sum(1))
+    assert_close(weighted_l1(a, a, a.new_ones(2), False)[-1], (a - a[-1]).abs().sum(1))
 
 
 def test_a_broken_triton_is_reported_once(monkeypatch, caplog):
@@ -70,6 +72,18 @@ def test_a_broken_triton_is_reported_once(monkeypatch, caplog):
     device = torch.device("cuda", 77)
     assert [kernels.kernel_name(device) for _ in range(3)] == ["PyTorch"] * 3
     assert caplog.text.count("Triton cannot run") == 1
+
+
+def test_a_kernel_that_cannot_run_is_reported_once_and_its_twin_takes_over(monkeypatch, caplog):
+    def weighted_l1(x):
+        return x + 1
+
+    weighted_l1.__module__ = "gpuret.kernels.weighted_l1"
+    monkeypatch.setattr(kernels, "triton_runs", lambda device: True)
+    monkeypatch.setitem(sys.modules, "gpuret.kernels.fused.weighted_l1", None)
+    operation = kernels.twinned(weighted_l1)
+    assert [operation(torch.ones(1)).item() for _ in range(3)] == [2] * 3
+    assert caplog.text.count("kernel of weighted_l1 cannot run") == 1
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -80,9 +94,9 @@ def test_hot_paths_stay_on_their_device_and_never_read_it(name, monkeypatch):
     features = method.extract(torch.empty(3, 1, 1 if method.gray else 3, 64, 80, device="meta"))
     if name == "signature":
         features = {"vector": torch.empty(3, 64, device="meta")}
-    prepared = method.prepare(features)
+    prepared = method.distance.prepare(features)
     assert {value.device.type for value in features.values()} == {"meta"}
-    assert method.score(prepared, prepared).shape == (3, 3)
+    assert method.distance.score(prepared, prepared).shape == (3, 3)
 
 
 def plain_correlogram(response, thresholds, across, partners):

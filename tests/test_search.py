@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 
 import gpuret
 from gpuret import Index
-from gpuret.device import Resources
-from gpuret.search import diffusion, resumable
+from gpuret.distances.closed_form import WeibullKL
+from gpuret.jobs import outputs
+from gpuret.runtime.device import Resources
+from gpuret.runtime.feature_table import FeatureTable
+from gpuret.search import diffusion
 from gpuret.search.engine import Engine, Request, result_of
 from gpuret.search.grid import Grid
 from gpuret.search.neighbours import columns_of, distances_of, encode
@@ -90,7 +93,9 @@ def test_near_duplicates_are_ordered_exactly_despite_the_matrix_product(k, memor
     random = torch.Generator().manual_seed(0)
     x = torch.nn.functional.normalize(torch.randn(2500, 64, generator=random))
     x[::5] = x[0] + 1e-5 * torch.randn(500, 64, generator=random)
-    engine = Engine(gpuret.Signature(), {"vector": x.to(device)}, Resources.choose(device, memory))
+    engine = Engine(
+        gpuret.Signature().distance, FeatureTable.of({"vector": x.to(device)}), Resources.choose(device, memory)
+    )
     distances, _, _ = result_of(engine.plan(None, Request(k, None, None, None)).complete())
     exact = without_self(torch.cdist(x.double(), x.double(), compute_mode="donot_use_mm_for_euclid_dist"))
     torch.testing.assert_close(distances.cpu().double(), exact.values[:, :k], rtol=1e-5, atol=0)
@@ -128,7 +133,7 @@ def test_wrong_requests_are_named():
 def test_running_out_of_memory_gives_smaller_blocks_and_the_same_result(monkeypatch):
     expected = Index.build(textures(), "weibull")
     matrix, graph = expected.pairwise(), expected.knn(3)
-    extract, score = gpuret.Weibull.extract, gpuret.Weibull.score
+    score = WeibullKL.score
 
     def limited(function, size):
         def call(self, *arguments):
@@ -138,8 +143,7 @@ def test_running_out_of_memory_gives_smaller_blocks_and_the_same_result(monkeypa
 
         return call
 
-    monkeypatch.setattr(gpuret.Weibull, "extract", limited(extract, len))
-    monkeypatch.setattr(gpuret.Weibull, "score", limited(score, lambda a, b: len(a["shape"]) * len(b["shape"])))
+    monkeypatch.setattr(WeibullKL, "score", limited(score, lambda a, b: len(a["shape"]) * len(b["shape"])))
     index = Index.build(textures(), "weibull")
     assert_close(index.pairwise(), matrix)
     assert torch.equal(index.knn(3).indices, graph.indices)
@@ -174,8 +178,8 @@ def test_an_interrupted_job_resumes_without_repeating_work(job, tmp_path, monkey
 
     with monkeypatch.context() as patch:
         patch.setattr(Scorer, "block", counting)
-        patch.setattr(resumable, "CHECKPOINT_SECONDS", -1)
-        patch.setattr(resumable, "CHECKPOINT_RATIO", -1)
+        patch.setattr(outputs, "CHECKPOINT_SECONDS", -1)
+        patch.setattr(outputs, "CHECKPOINT_RATIO", -1)
         with pytest.raises(KeyboardInterrupt):
             write()
         assert [path.name for path in tmp_path.iterdir()] == [output.name + ".partial"]
@@ -212,7 +216,7 @@ def test_diffusion_equals_a_dense_solve_and_follows_a_curve(device):
     t = torch.linspace(0, 3, 60)
     x = torch.zeros(120, 64)
     x[:, 0], x[:, 1] = ((t / 6).repeat(2), torch.tensor([0.0, 0.12]).repeat_interleave(60))  # two parallel lines
-    engine = Engine(gpuret.Signature(), {"vector": x.to(device)}, Resources.choose(device))
+    engine = Engine(gpuret.Signature().distance, FeatureTable.of({"vector": x.to(device)}), Resources.choose(device))
     request = Request(59, None, None, "diffusion")
     plain, reranked = (
         result_of(engine.plan(None, one).complete())[1] for one in (request._replace(rerank=None), request)

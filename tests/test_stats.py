@@ -132,10 +132,10 @@ def test_mggd_distance_is_the_length_of_the_fisher_geodesic():
     step = DISPERSION @ linalg.fractional_matrix_power(np.linalg.solve(DISPERSION, other), 1e-5).real
     speed = ((mggd_log_density(x, step) - mggd_log_density(x, DISPERSION)) / 1e-5).std()
     method = gpuret.MGGD()
-    prepared = method.prepare({"dispersion": torch.tensor(np.stack([DISPERSION, other]))[:, None]})
-    assert float(method.score(prepared, prepared)[0, 1]) == pytest.approx(speed, rel=0.01)
+    prepared = method.distance.prepare({"dispersion": torch.tensor(np.stack([DISPERSION, other]))[:, None]})
+    assert float(method.distance.score(prepared, prepared)[0, 1]) == pytest.approx(speed, rel=0.01)
     r, h = np.log(linalg.eigvalsh(other, DISPERSION)), 0.2
-    assert float(method.score(prepared, prepared)[0, 1]) ** 2 == pytest.approx(
+    assert float(method.distance.score(prepared, prepared)[0, 1]) ** 2 == pytest.approx(
         2 * h * r @ r + (h - 0.25) * r.sum() ** 2
     )
 

@@ -191,7 +191,7 @@ def test_running_again_reads_only_new_and_changed_files(folder, tmp_path):
     assert (done.indexed, done.unchanged, len(done.skipped)) == (2, 9, 1)
     assert index.keys == [*keys[:-1], "pictures/a.png"] and index.search(texture(7), 1).indices.item() == 1
     (folder / "kind2" / "3.png").unlink()
-    assert index_into(path, folder, prune=True) == gpuret.indexing.Summary(11, 0, 11, {})
+    assert index_into(path, folder, prune=True) == gpuret.jobs.indexing.Summary(11, 0, 11, {})
 
 
 def test_a_file_that_was_out_of_reach_keeps_its_rows(folder, tmp_path):
@@ -200,7 +200,7 @@ def test_a_file_that_was_out_of_reach_keeps_its_rows(folder, tmp_path):
     target.rename(tmp_path / "away")
     assert len(index_into(tmp_path / "i", folder).skipped) == 1
     (tmp_path / "away").rename(target)
-    assert index_into(tmp_path / "i", folder) == gpuret.indexing.Summary(13, 0, 13, {})
+    assert index_into(tmp_path / "i", folder) == gpuret.jobs.indexing.Summary(13, 0, 13, {})
 
 
 def test_a_moved_source_is_recognised_and_a_namesake_is_not(folder, tmp_path):
@@ -244,7 +244,7 @@ def test_a_second_writer_is_told_and_a_reader_sees_a_whole_state(folder, tmp_pat
 
 @pytest.mark.parametrize("method", ["weibull", "signature"])
 def test_a_disk_that_fills_at_any_write_loses_nothing(method, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuret.pipeline._CHUNK_BYTES", 1)
+    monkeypatch.setattr("gpuret.jobs.pipeline._CHUNK_BYTES", 1)
     clean, fsync = Index.build(folder, method), os.fsync
     for allowed in range(0, 40, 3):
         left = iter(range(allowed))
@@ -267,7 +267,9 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(method, folder, tmp_path, 
 def test_the_same_command_finishes_a_killed_job(moments, tmp_path):
     folder = write_folder(tmp_path / "pictures", 6, 20, height=96, width=96)
     (folder / "kind3" / "bad.png").touch()
-    program = "import gpuret.cli, gpuret.pipeline as p; p._CHUNK_BYTES = 20_000; print(flush=True); gpuret.cli.main()"
+    program = (
+        "import gpuret.cli, gpuret.jobs.pipeline as p; p._CHUNK_BYTES = 20_000; print(flush=True); gpuret.cli.main()"
+    )
 
     def start(path):
         command = [sys.executable, "-c", program, "index", folder, "--tile", "48", "--memory", "16M", "-o", path]

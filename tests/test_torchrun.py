@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import gpuret.pipeline
-import gpuret.team
+import gpuret.jobs.pipeline
+import gpuret.runtime.ranks
 from gpuret import Index
 from tests.pictures import assert_close, assert_same_index, write_folder
 
@@ -20,12 +20,12 @@ PROGRAM = """
 import json, os, signal, sys
 from contextlib import nullcontext
 from pathlib import Path
-import gpuret.cli, gpuret.cli.commands, gpuret.pipeline, gpuret.search.resumable
+import gpuret.cli, gpuret.cli.commands, gpuret.jobs.pipeline, gpuret.jobs.outputs
 from gpuret.search.scoring import Scorer
 from gpuret.store.folder import Folder
 
-gpuret.pipeline._CHUNK_BYTES = 1
-gpuret.search.resumable.CHECKPOINT_SECONDS = gpuret.search.resumable.CHECKPOINT_RATIO = -1
+gpuret.jobs.pipeline._CHUNK_BYTES = 1
+gpuret.jobs.outputs.CHECKPOINT_SECONDS = gpuret.jobs.outputs.CHECKPOINT_RATIO = -1
 
 def dying(function, calls):
     def call(*arguments):
@@ -107,11 +107,13 @@ def test_any_number_of_ranks_gives_the_results_of_one_process(ranks, expected):
 
 
 def test_a_rank_claims_little_more_than_it_has_done(expected, monkeypatch):
-    claimed, seen, team = [], [], gpuret.team.Team()
-    team.size, team.wait, team.decide = 2, lambda: None, lambda decision: decision()
-    team.share = lambda count: (claimed.append(lot) or lot for lot in range(count))
-    add = gpuret.pipeline.Batcher.add
-    monkeypatch.setattr(gpuret.pipeline.Batcher, "add", lambda *arguments: seen.append(len(claimed)) or add(*arguments))
+    claimed, seen, team = [], [], gpuret.runtime.ranks.Team()
+    team.size, team.wait, team.broadcast_from_first = 2, lambda: None, lambda decision: decision()
+    team.claim_work = lambda count: (claimed.append(lot) or lot for lot in range(count))
+    add = gpuret.jobs.pipeline.Batcher.add
+    monkeypatch.setattr(
+        gpuret.jobs.pipeline.Batcher, "add", lambda *arguments: seen.append(len(claimed)) or add(*arguments)
+    )
     gpuret.index_into("i", "pictures", method="weibull", team=team)
     assert len(seen) == 60 and all(lots <= done + 3 for done, lots in enumerate(seen))
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from gpuret.cli.parser import make_parser
 from gpuret.cli.printing import visible
-from gpuret.errors import GpuretError, UsageError
+from gpuret.runtime.errors import GpuretError, UsageError
 
 
 class _Visible(logging.Formatter):

@@ -13,19 +13,19 @@ import torch
 
 from gpuret import __version__
 from gpuret.cli.printing import print_figures, print_hits, print_table
-from gpuret.device import resolve_device
-from gpuret.errors import GpuretError, require
-from gpuret.files import atomic, check_writable
-from gpuret.images.rules import Rules
 from gpuret.index import Index
-from gpuret.indexing import editing, index_into, skipped_paths
+from gpuret.ingest.rules import Rules
+from gpuret.jobs.indexing import editing, index_into, skipped_paths
 from gpuret.kernels import kernel_name
-from gpuret.progress import log, size_text
+from gpuret.runtime.device import resolve_device
+from gpuret.runtime.errors import GpuretError, require
+from gpuret.runtime.files import atomic, check_writable
+from gpuret.runtime.progress import log, size_text
+from gpuret.runtime.ranks import launched_team
 from gpuret.search.matrix import matrix
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
 from gpuret.store.merging import merge as merge_collections
-from gpuret.team import launched_team
 
 
 def dispatch(args: Namespace) -> None:
@@ -210,7 +210,7 @@ def diagnose(args: Namespace) -> None:
 
 
 def demo(args: Namespace) -> None:
-    from gpuret.demo import run_demo
+    from gpuret.cli.demo import run_demo
 
     hits, scores, page = run_demo(Path(args.output), **_resources(args))
     print_hits(hits)

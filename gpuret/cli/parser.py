@@ -5,7 +5,7 @@ import json
 from typing import Any, NoReturn
 
 from gpuret import __version__
-from gpuret.errors import UsageError
+from gpuret.runtime.errors import UsageError
 
 
 class _Parser(argparse.ArgumentParser):

@@ -9,16 +9,17 @@ import numpy as np
 from scipy import optimize, stats
 from torch import Tensor
 
-from gpuret.device import DeviceLike, Resources, true_float32
-from gpuret.errors import require
-from gpuret.images.roots import Roots
-from gpuret.images.rules import Rules
-from gpuret.images.sources import Images, items_of
-from gpuret.indexing import checked_chunks
+from gpuret.ingest.roots import Roots
+from gpuret.ingest.rules import Rules
+from gpuret.ingest.sources import Images, items_of
+from gpuret.jobs.indexing import checked_chunks
+from gpuret.kernels import tables
 from gpuret.methods.copula import Copula
-from gpuret.settings import Settings, given_values
-from gpuret.stats import copula, student
-from gpuret.tensors import Features
+from gpuret.runtime.device import DeviceLike, Resources, true_float32
+from gpuret.runtime.errors import require
+from gpuret.runtime.tensors import Features
+from gpuret.stats import copula
+from gpuret.store.settings import Settings, given_values
 from gpuret.transforms.dtcwt import ORIENTATIONS
 
 CHI_POINTS = 2000  # a chi-plot costs the square of this
@@ -115,7 +116,7 @@ def compare_copulas(z: Tensor, model: Features) -> dict[str, CopulaFit]:
     def elliptical(correlation: Tensor, dof: Tensor | None) -> float:
         return float(copula.log_likelihood(copula.cholesky(correlation), sample.scores(dof)))
 
-    hazard = z[0].double().clamp(student.Z_LOW, student.Z_HIGH).exp()
+    hazard = z[0].double().clamp(tables.Z_LOW, tables.Z_HIGH).exp()
     return {
         "t": CopulaFit(elliptical(model["correlation"], model["dof"]), pairs + 1, count),
         "Gaussian": CopulaFit(elliptical(copula.fit_gaussian(sample), None), pairs, count),
@@ -144,7 +145,7 @@ def diagnose(
         logs = chunk.features["logs"].to(resources.device)
         model = method.fit(logs)
         z = ((logs - model["scale"].log()[..., None]) * model["shape"][..., None]).float()
-        copulas, samples = compare_copulas(z, model), method.draw(model)[0].exp().cpu().numpy()
+        copulas, samples = compare_copulas(z, model), method.distance.draw(model)[0].exp().cpu().numpy()
     uniform = -np.expm1(-np.exp(z[0].double().cpu().numpy()))
     channels = [""] if settings.gray else ["red ", "green ", "blue "]
     return Diagnosis(

@@ -5,10 +5,10 @@ import posixpath
 import unicodedata
 from pathlib import Path
 
-from gpuret.errors import GpuretError, require
-from gpuret.files import PathLike
 from gpuret.index import Index
-from gpuret.sheets import Sheet, cell_at, read_sheet
+from gpuret.ingest.sheets import Sheet, cell_at, read_sheet
+from gpuret.runtime.errors import GpuretError, require
+from gpuret.runtime.files import PathLike
 
 LABEL_HEADINGS = ("label", "class", "category", "labels", "classname", "group", "type")
 _AMBIGUOUS = "\0"

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuret.errors import require
 from gpuret.evaluation.labels import labels_for
 from gpuret.index import Index
-from gpuret.progress import progress
+from gpuret.runtime.errors import require
+from gpuret.runtime.progress import progress
+from gpuret.runtime.tensors import as_slice, spans
 from gpuret.search.diffusion import REACH
 from gpuret.search.engine import Engine, Request
 from gpuret.search.matrix import matrix
-from gpuret.tensors import cut, spans, take
 
 _ENTRY_BYTES = 96  # for each entry of a strip that is being ranked
 _CURVE_LIMIT = 2000
@@ -69,13 +69,13 @@ def _strips(source: Engine | Tensor, rows: Tensor, rerank: str | None) -> Iterat
     if engine and 2 * len(rows) > count and 4 * count * count < memory // 8:
         whole = matrix(engine.scorer())  # symmetry halves the work
     with progress("ranking", len(rows), "queries") as bar:
-        for span in map(cut, spans(len(rows), min(memory // 4, 1 << 29) // (_ENTRY_BYTES * count))):
+        for span in map(as_slice, spans(len(rows), min(memory // 4, 1 << 29) // (_ENTRY_BYTES * count))):
             if whole is not None:
                 distances = whole[rows[span].to(whole.device)]
                 require(not distances.isnan().any(), "the matrix holds NaN")
             else:
                 assert engine
-                distances = matrix(engine.scorer(take(engine.features, rows[span])), quiet=True)
+                distances = matrix(engine.scorer(engine.features.take(rows[span])), quiet=True)
             distances, order = distances.sort(dim=1, stable=True)
             if rerank and engine:
                 device = engine.resources.device

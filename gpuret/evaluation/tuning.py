@@ -14,21 +14,21 @@ import torch
 from cmaes import CMA
 from torch import Tensor
 
-from gpuret.device import DeviceLike, Resources, true_float32
-from gpuret.errors import require
 from gpuret.evaluation.labels import labels_for
 from gpuret.evaluation.metrics import Scores, evaluate, query_figures
-from gpuret.images.roots import Roots
-from gpuret.images.sources import Images, items_of
 from gpuret.index import Index
-from gpuret.kernels.absolute import absolute_distances
+from gpuret.ingest.roots import Roots
+from gpuret.ingest.sources import Images, items_of
+from gpuret.jobs.pipeline import describe
 from gpuret.kernels.correlogram import LEVELS, overlap, ridges
+from gpuret.kernels.weighted_l1 import weighted_l1
 from gpuret.methods import Method
 from gpuret.methods.correlogram import Correlogram, flat_centred, frequencies
-from gpuret.pipeline import describe
-from gpuret.progress import log, progress
-from gpuret.settings import Settings, given_values
-from gpuret.tensors import Features, allocate, take
+from gpuret.runtime.device import DeviceLike, Resources, true_float32
+from gpuret.runtime.errors import require
+from gpuret.runtime.progress import log, progress
+from gpuret.runtime.tensors import Features, allocate, take
+from gpuret.store.settings import Settings, given_values
 
 EDGES = tuple(float(f"{0.04 * 1.2**i:.3g}") for i in range(43))
 MAX_ROWS = 2000  # fitted, and as many held out: a fitness costs the square of it
@@ -98,7 +98,7 @@ class _Sample:
         scale, below = torch.arange(len(low), device=low.device)[:, None], self.below
         counts = below[scale, high, high] - below[scale, high, low] - below[scale, low, high] + below[scale, low, low]
         features = frequencies(counts.permute(2, 0, 3, 1).unflatten(2, (self.method.directions, -1))).flatten(1)
-        return absolute_distances(features, features, features.new_tensor(weights), self.method.relative)
+        return weighted_l1(features, features, features.new_tensor(weights), self.method.relative)
 
     def fitness(self, edges: np.ndarray, weights: np.ndarray) -> Tensor:
         """Mean average precision, with some weight on the first ten results."""
@@ -234,6 +234,6 @@ def tune(
         thresholds = tuple(EDGES[edge] for edge in edges.ravel())
         tuned = replace(start, thresholds=thresholds, weights=tuple(float(f"{w:.4g}") for w in weights))
         features = take(test.features, torch.tensor(test_rows))
-        before = evaluate(start.score(features, features), parts[1])
+        before = evaluate(start.distance.score(features, features), parts[1])
         features = reread(test, images if held_out is None else held_out, tuned, test_rows)
-        return Tuning(tuned, before, evaluate(tuned.score(features, features), parts[1]), len(rows))
+        return Tuning(tuned, before, evaluate(tuned.distance.score(features, features), parts[1]), len(rows))

@@ -1,11 +1,17 @@
 """Hot operations in PyTorch, each with a Triton twin of the same signature under `fused`."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib import import_module
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from gpuret.progress import log
+from gpuret.runtime.progress import log
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @cache
@@ -25,9 +31,33 @@ def triton_runs(device: torch.device) -> bool:
     return True
 
 
-def use_fused(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and triton_runs(x.device)
+def twinned(operation: Callable[P, R]) -> Callable[P, R]:
+    """Let a PyTorch operation run as its Triton twin: the function of the same name in the same file under `fused`.
+
+    The twin runs if the first tensor among the arguments is float32 on a device where Triton works. It must
+    not change its arguments. If it cannot be compiled or launched, that is said once, and from then on this
+    one operation runs in PyTorch on that device. `operation.__wrapped__` is always the PyTorch path.
+    """
+    home = f"{__name__}.fused.{operation.__module__.rpartition('.')[2]}"
+    failed_on: set[torch.device] = set()
+
+    @wraps(operation)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
+        x = next(value for value in args if isinstance(value, Tensor))
+        if x.dtype == torch.float32 and x.device not in failed_on and triton_runs(x.device):
+            try:
+                return getattr(import_module(home), operation.__name__)(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # the compiler, the assembler and the driver each have their own types
+                failed_on.add(x.device)
+                message = "the Triton kernel of %s cannot run on %s, so its slower PyTorch twin is used: %.300r"
+                log.warning(message, operation.__name__, x.device, error)
+        return operation(*args, **kwargs)
+
+    return dispatch
 
 
 def kernel_name(device: torch.device) -> str:
+    """Which kernels run on a device: "Triton" or "PyTorch"."""
     return "Triton" if triton_runs(device) else "PyTorch"

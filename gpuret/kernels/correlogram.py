@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuret.kernels import use_fused
+from gpuret.kernels import twinned
 
 LEVELS = 4
 TIE = 1e-3  # gray levels: neighbours this close are both maxima, whatever the rounding
@@ -44,15 +44,12 @@ def ridges(response: Tensor, across: Offset | None) -> Tensor:
     return beaten.bitwise_or_(response.view(torch.int32)).clamp_min_(0).view(torch.float32)
 
 
+@twinned
 def level_counts(response: Tensor, thresholds: tuple[float, ...], geometry: Geometry) -> Tensor:
     """(B, H, W) -> integers (B, 1 + partners, LEVELS): the pixels, then the pairs at each offset.
 
     A value has level i if it is above thresholds[i] and not above the next.
     """
-    if use_fused(response):
-        from gpuret.kernels.fused import correlogram
-
-        return correlogram.level_counts(response, thresholds, geometry)
     values = ridges(response, geometry.across).view(torch.int32)  # these order as the floats do
     # Level i becomes a 1 in byte i of an int32. Then AND finds the matches of all levels, and one sum counts them.
     scratch, code = torch.empty_like(values), torch.full_like(values, 256 ** (LEVELS - 1))

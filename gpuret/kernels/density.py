@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpuret.kernels import use_fused
-from gpuret.stats import student
-from gpuret.stats.weibull import bounded_exp
-from gpuret.tensors import Workspace, cut, spans, working_elements
+from gpuret.kernels import tables, twinned
+from gpuret.kernels.tables import bounded_exp
+from gpuret.runtime.memory import Workspace, working_elements
+from gpuret.runtime.tensors import as_slice, spans
 
 Pairs = tuple[Tensor, Tensor]
 
@@ -32,26 +32,19 @@ class Models(NamedTuple):
     dof: Tensor  # (N,), unused by the Gaussian copula
 
 
+@twinned
 def mean_density(models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool) -> Tensor:
     """Score log samples (M, p, n): all (N, M) pairs, or the listed (model, sample set) pairs."""
-    if use_fused(samples):
-        from gpuret.kernels.fused import density
-
-        return density.mean_density(models, samples, pairs, gaussian, margins)
-    return blocked_mean_density(models, samples, pairs, gaussian, margins)
-
-
-def blocked_mean_density(models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool) -> Tensor:
     dims, count = samples.shape[1:]
     budget = working_elements(samples.device) // dims
     if count > budget:
         parts = samples.split(budget, 2)
-        sums = [blocked_mean_density(models, y, pairs, gaussian, margins) * y.shape[2] for y in parts]
+        sums = [mean_density(models, y, pairs, gaussian, margins) * y.shape[2] for y in parts]
         return torch.stack(sums).sum(0) / count
     per_block, work = budget // count, Workspace()
     if pairs is not None:
         out = samples.new_empty(len(pairs[0]))
-        for span in map(cut, spans(len(out), per_block)):
+        for span in map(as_slice, spans(len(out), per_block)):
             chosen = Models(*(field.index_select(0, pairs[0][span]) for field in models))
             y = samples.index_select(0, pairs[1][span])
             out[span] = sample_densities(chosen, y, gaussian, margins, work).mean(1)
@@ -59,9 +52,9 @@ def blocked_mean_density(models: Models, samples: Tensor, pairs: Pairs | None, g
     out = samples.new_empty((len(models.dof), len(samples)))
     # A few sample sets side by side make long rows, which stay in cache while the models go by.
     width = max(per_block // len(out), per_block // 32, 1) if len(out) else 1
-    for columns in map(cut, spans(len(samples), width)):
+    for columns in map(as_slice, spans(len(samples), width)):
         y = samples[columns].transpose(0, 1).reshape(1, dims, -1)
-        for rows in map(cut, spans(len(out), budget // y.shape[2])):
+        for rows in map(as_slice, spans(len(out), budget // y.shape[2])):
             chosen = Models(*(field[rows] for field in models))
             densities = sample_densities(chosen, y, gaussian, margins, work)
             out[rows, columns] = densities.unflatten(1, (-1, count)).mean(2)
@@ -75,13 +68,13 @@ def sample_densities(models: Models, y: Tensor, gaussian: bool, margins: bool, w
     torch.mul(y, models.slope[..., None], out=position).add_(models.offset[..., None])
     weibull: Tensor | float = 0.0
     if margins:
-        z = student.Z_HIGH - position / student.CELLS_PER_Z
+        z = tables.Z_HIGH - position / tables.CELLS_PER_Z
         weibull = (z - bounded_exp(z)).sum(1)
-    t = student.look_up(models.table, *student.locate(position, work), work)
+    t = tables.look_up(models.table, *tables.locate(position, work), work)
     white = torch.bmm(models.whiten, t, out=position)
     radius = white.mul_(white).sum(1)
     if gaussian:
         return t.mul_(t).sum(1).sub_(radius).mul_(0.5).add_(weibull)
     nu = models.dof[:, None]
     joint = radius.log1p_().mul_((nu + y.shape[1]) / 2)
-    return student.sum_log1p_squares(t, position).mul_((nu + 1) / 2).sub_(joint).add_(weibull)
+    return tables.sum_log1p_squares(t, position).mul_((nu + 1) / 2).sub_(joint).add_(weibull)

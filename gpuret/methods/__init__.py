@@ -3,13 +3,13 @@
 from dataclasses import fields
 from typing import Any
 
-from gpuret.errors import require
 from gpuret.methods.base import Method
 from gpuret.methods.copula import Copula, GaussianCopula
 from gpuret.methods.correlogram import EWC, GWC, WC
 from gpuret.methods.ggd import GGD, MGGD
 from gpuret.methods.signature import Signature
 from gpuret.methods.weibull import Weibull
+from gpuret.runtime.errors import require
 
 _CLASSES: list[type[Method]] = [Copula, GaussianCopula, Weibull, GGD, MGGD, GWC, WC, EWC, Signature]
 METHODS = {method.name: method for method in _CLASSES}

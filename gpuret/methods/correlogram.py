@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
-from functools import cache, lru_cache
+from functools import cache
 from importlib.resources import files
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar
@@ -15,11 +15,12 @@ from msgspec import Meta
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpuret.errors import require
-from gpuret.kernels.absolute import absolute_distances
+from gpuret.distances.base import Distance
+from gpuret.distances.weighted_l1 import WeightedL1
 from gpuret.kernels.correlogram import LEVELS, TIE, Geometry, Offset, level_counts
 from gpuret.methods.base import Method
-from gpuret.tensors import Features
+from gpuret.runtime.errors import require
+from gpuret.runtime.tensors import Features
 from gpuret.transforms.dwt import dwt, wavelet_filters
 from gpuret.transforms.gabor import GaborBank
 
@@ -34,11 +35,6 @@ def _shipped(name: str) -> dict[str, Any]:
     return json.loads(path.read_bytes())["options"] if path.is_file() else {}
 
 
-@lru_cache(maxsize=16)
-def _on(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=device)
-
-
 def frequencies(counts: Tensor) -> Tensor:
     """(..., 1 + partners, LEVELS) -> how often a level's partner has that level too, (..., LEVELS, partners).
 
@@ -49,6 +45,8 @@ def frequencies(counts: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Correlogram(Method):
+    """The chance that a pixel's partner at some distance falls in the same bin: `correlogram`, (N, D)."""
+
     gray = True
     relative: ClassVar[bool] = True
     """Whether the distance is the weighted relative d1, rather than plain L1."""
@@ -104,9 +102,10 @@ class Correlogram(Method):
         pooled = torch.stack(counts, 1).unflatten(0, (-1, windows)).sum(1)
         return {"correlogram": frequencies(pooled).flatten(1)}
 
-    def score(self, a: Features, b: Features) -> Tensor:
-        weights = _on(self.weights, a["correlogram"].device)
-        return absolute_distances(a["correlogram"], b["correlogram"], weights, self.relative)
+    @property
+    def distance(self) -> Distance:
+        assert self.weights
+        return WeightedL1(self.weights, self.relative)
 
 
 def flat_centred(pixels: Tensor) -> Tensor:
@@ -121,6 +120,8 @@ def _offset(length: float, angle: float) -> Offset:
 
 @dataclass(frozen=True)
 class GWC(Correlogram):
+    """The Gabor wavelet correlogram: (N, 192) by default, compared by weighted d1."""
+
     name = "gwc"
     plain_thresholds = (0.16, 0.71, 2.6, 9.5)
 
@@ -159,6 +160,8 @@ class GWC(Correlogram):
 
 @dataclass(frozen=True)
 class EWC(Correlogram):
+    """The enhanced wavelet correlogram of DWT details: (N, 96) by default, compared by weighted d1."""
+
     name = "ewc"
     plain_thresholds = (0.5, 2.0, 6.0, 18.0)
 
@@ -200,5 +203,7 @@ def _padded(subbands: Sequence[Subband]) -> Subband:
 
 @dataclass(frozen=True)
 class WC(EWC):
+    """The plain wavelet correlogram: `EWC` with untuned thresholds, compared by L1."""
+
     name = "wc"
     relative = False

@@ -15,12 +15,13 @@ from msgspec import Meta
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from gpuret.distances.base import Distance
+from gpuret.distances.euclidean import Euclidean
 from gpuret.methods.base import Calibrated
 from gpuret.methods.signature_statistics import statistics
-from gpuret.tensors import Features, cut, spans, working_elements
+from gpuret.runtime.tensors import Features
 
 ANGLES = 6  # over half a turn, which is all that the statistics can tell apart
-_SLACK = 4e-6  # above the float32 error of a squared distance between vectors no longer than 1
 _SOFT_LENGTH = 1.0
 
 
@@ -42,9 +43,9 @@ def rotated(pixels: Tensor, angle: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Signature(Calibrated):
+    """A calibrated vector of wavelet and colour statistics: `vector` (N, dims), compared by Euclidean distance."""
+
     name = "signature"
-    resolution = 0.05
-    block_side = 2048
     calibration_rows = 8192
 
     dims: Annotated[int, Meta(ge=2, le=128)] = 64
@@ -92,25 +93,6 @@ class Signature(Calibrated):
         # Float32's step near 1, on every axis: copies then agree to the bit even where a value is all noise.
         return {"vector": y.mul_(2**24).round_().div_(2**24).float()}
 
-    def prepare(self, features: Features) -> Features:
-        x = features["vector"]
-        squared = (x * x).sum(1, keepdim=True)
-        return {"padded": torch.cat([x, squared, torch.ones_like(squared)], 1)}
-
-    def _squares(self, a: Features, b: Features, slack: float) -> Tensor:
-        x, squared, one = a["padded"].split([self.dims, 1, 1], 1)
-        return torch.cat([-2 * x, one, squared - slack], 1) @ b["padded"].T
-
-    def screen(self, a: Features, b: Features) -> Tensor:
-        return self._squares(a, b, _SLACK)
-
-    def score(self, a: Features, b: Features) -> Tensor:
-        return self._squares(a, b, 0).clamp_min_(0).sqrt_()
-
-    def score_pairs(self, a: Features, b: Features, rows: Tensor, columns: Tensor) -> Tensor:
-        left, right = a["padded"], b["padded"]
-        out = left.new_empty(len(rows))
-        for span in map(cut, spans(len(rows), working_elements(out.device) // self.dims)):
-            difference = left.index_select(0, rows[span]).sub_(right.index_select(0, columns[span]))
-            out[span] = torch.linalg.vector_norm(difference[:, : self.dims], dim=1)
-        return out
+    @property
+    def distance(self) -> Distance:
+        return Euclidean(self.dims)

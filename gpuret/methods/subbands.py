@@ -11,9 +11,9 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from gpuret.errors import require
 from gpuret.methods.base import Method
-from gpuret.tensors import Features
+from gpuret.runtime.errors import require
+from gpuret.runtime.tensors import Features
 from gpuret.transforms.dtcwt import dtcwt_power
 
 _PERIOD = 256
@@ -84,8 +84,3 @@ class SubbandModel(Method):
         per_level = [self.fit(*level) for level in zip(*map(self.coefficients, stacks))]
         stacked = {name: torch.stack([one[name] for one in per_level], 1).float() for name in per_level[0]}
         return stacked if len(self.levels) > 1 else {name: value[:, 0] for name, value in stacked.items()}
-
-    def unstack(self, features: Features) -> list[Features]:
-        if len(self.levels) == 1:
-            return [features]
-        return [{name: value[:, i] for name, value in features.items()} for i in range(len(self.levels))]

@@ -4,33 +4,27 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gpuret.methods.base import ClosedForm
+from gpuret.distances.base import Distance
+from gpuret.distances.closed_form import WeibullKL
 from gpuret.methods.subbands import SubbandModel
+from gpuret.runtime.tensors import Features
 from gpuret.stats import weibull
-from gpuret.tensors import Features
 
 
 def margins(shape: Tensor, log_scale: Tensor) -> Features:
+    """Fitted margins (B, p) as features."""
     return {"shape": shape, "scale": log_scale.exp()}
 
 
-def flat_margins(features: Features) -> Features:
-    return {"shape": features["shape"].flatten(1), "log_scale": features["scale"].flatten(1).log()}
-
-
-class WeibullKL(ClosedForm):
-    """The symmetrised KL divergence of Weibull margins, summed over subbands and levels."""
-
-    def prepare(self, features: Features) -> Features:
-        return flat_margins(features)
-
-    def formula(self, a: Features, b: Features) -> Tensor:
-        return weibull.symmetric_kl(a["shape"], a["log_scale"], b["shape"], b["log_scale"]).sum(-1)
-
-
 @dataclass(frozen=True)
-class Weibull(WeibullKL, SubbandModel):
+class Weibull(SubbandModel):
+    """A Weibull distribution for each DT-CWT subband and colour: `shape` and `scale`, (N, 6 C), compared by KL."""
+
     name = "weibull"
 
     def fit(self, *batches: Tensor) -> Features:
         return margins(*weibull.fit(*batches))
+
+    @property
+    def distance(self) -> Distance:
+        return WeibullKL()

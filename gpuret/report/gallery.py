@@ -8,8 +8,8 @@ from itertools import islice
 
 from PIL import Image
 
-from gpuret.errors import require
-from gpuret.images.thumbnails import Album
+from gpuret.ingest.thumbnails import Album
+from gpuret.runtime.errors import require
 
 SIDE = 128
 MAX_PICTURES = 50_000

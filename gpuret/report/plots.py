@@ -9,8 +9,8 @@ import torch
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from gpuret.errors import require
-from gpuret.files import PathLike, atomic, check_writable
+from gpuret.runtime.errors import require
+from gpuret.runtime.files import PathLike, atomic, check_writable
 
 HEAT_MAP_ROWS = 2000
 _NAMED_CLASSES = 60

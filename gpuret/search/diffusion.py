@@ -7,8 +7,9 @@ query's nearest REACH rows take part, so memory is linear in N and a query's cos
 import torch
 from torch import Tensor
 
+from gpuret.runtime.memory import working_elements
+from gpuret.runtime.tensors import as_slice, spans
 from gpuret.search.neighbours import columns_of, distances_of, encode
-from gpuret.tensors import cut, spans, working_elements
 
 DEGREE = 12
 REACH = 1000
@@ -31,8 +32,8 @@ class Diffusion:
         weights = _affinity(distances, self.scale[:, None], self.scale[neighbours])
         for span in spans(len(neighbours), 1 << 16):
             own = torch.arange(span.start, span.stop, device=neighbours.device)[:, None, None]
-            mutual = (neighbours[neighbours[cut(span)]] == own).any(2)
-            weights[cut(span)] *= torch.where(mutual, 0.5, ONE_WAY)  # a mutual edge is in both lists
+            mutual = (neighbours[neighbours[as_slice(span)]] == own).any(2)
+            weights[as_slice(span)] *= torch.where(mutual, 0.5, ONE_WAY)  # a mutual edge is in both lists
         degree = weights.sum(1).index_add_(0, neighbours.flatten(), weights.flatten())
         root = degree.clamp_min_(1e-12).rsqrt_()
         self.weights = weights * root[:, None] * root[neighbours]
@@ -44,7 +45,7 @@ class Diffusion:
         """
         out = distances + 1
         reach = min(REACH, columns.shape[1])
-        for span in map(cut, spans(len(columns), working_elements(columns.device) // (DEGREE * max(1, reach)))):
+        for span in map(as_slice, spans(len(columns), working_elements(columns.device) // (DEGREE * max(1, reach)))):
             if reach > 1:
                 score = self._spread(distances[span, :reach], columns[span, :reach]).clamp_min_(0)
                 share = score / score.amax(1, keepdim=True).clamp_min(1e-30)

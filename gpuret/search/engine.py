@@ -5,18 +5,20 @@ from functools import cached_property, partial
 from numbers import Integral, Real
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gpuret.device import Resources
-from gpuret.errors import require
-from gpuret.methods.base import Metric
+from gpuret.distances.base import Distance
+from gpuret.runtime.device import Resources
+from gpuret.runtime.errors import require
+from gpuret.runtime.feature_table import FeatureTable
+from gpuret.runtime.tensors import Features
 from gpuret.search import diffusion
 from gpuret.search.diffusion import Diffusion
 from gpuret.search.neighbours import Found, Neighbours, columns_of, distances_of, encode, in_order
 from gpuret.search.plans import Plan, StripPlan, shortlisted
-from gpuret.search.scoring import Scorer, Side
-from gpuret.tensors import Features, length, take
+from gpuret.search.scoring import PreparedRows, Scorer
 
 DEFAULT_K = 16
 
@@ -46,31 +48,49 @@ class Request(NamedTuple):
 class Engine:
     """Holds what searches of the same features share: prepared rows, the proxy's, and the graph."""
 
-    def __init__(self, metric: Metric, features: Features, resources: Resources) -> None:
-        self.metric, self.features, self.resources = metric, features, resources
-        self.side = Side(metric, features, resources, 0.4)
+    def __init__(self, distance: Distance, features: FeatureTable, resources: Resources) -> None:
+        self.distance, self.features, self.resources = distance, features, resources
+        self.side = PreparedRows(distance, features, resources, "prepared rows")
         self._graphs: dict[int | None, Diffusion] = {}
 
     def __len__(self) -> int:
-        return length(self.features)
+        return len(self.features)
 
     @cached_property
-    def _proxy(self) -> Side:
-        proxy = self.metric.proxy()
+    def _proxy(self) -> PreparedRows:
+        proxy = self.distance.proxy()
         require(proxy, "a shortlist helps only the copula methods; leave it out")
         assert proxy
-        side = Side(proxy, self.features, self.resources, 0.4)
+        side = PreparedRows(proxy, self.features, self.resources, "prepared rows")
         if len(self) and (size := len(self) * side.row_bytes) <= side.room:
             self.side.room -= size
         return side
 
     def scorer(self, queries: Features | None = None) -> Scorer:
         """From queries to these rows, or among these rows."""
-        return Scorer(self.side if queries is None else Side(self.metric, queries, self.resources, 0.05), self.side)
+        return Scorer(
+            self.side
+            if queries is None
+            else PreparedRows(self.distance, FeatureTable.of(queries), self.resources, "prepared queries"),
+            self.side,
+        )
+
+    def updated(self, features: FeatureTable, earlier_rows: np.ndarray) -> "Engine":
+        """An engine for changed rows. Row i is this engine's row `earlier_rows[i]`, or new where that is -1."""
+        return Engine(self.distance, features, self.resources)
+
+    def knn(self, request: Request) -> Result:
+        """The neighbours of every row among the others."""
+        return result_of(self.plan(None, request).complete())
+
+    def scorer_to(self, columns: FeatureTable) -> Scorer:
+        """From these rows to other ones."""
+        rows = PreparedRows(self.distance, self.features, self.resources, "prepared queries")
+        return Scorer(rows, PreparedRows(self.distance, columns, self.resources, "prepared rows"))
 
     def among(self, rows: list[int]) -> Scorer:
-        chosen = take(self.features, torch.tensor(rows, dtype=torch.int64))
-        return Engine(self.metric, chosen, self.resources).scorer()
+        chosen = self.features.take(torch.tensor(rows, dtype=torch.int64))
+        return Engine(self.distance, FeatureTable.of(chosen), self.resources).scorer()
 
     def plan(self, queries: Features | None, request: Request) -> Plan:
         """The search of queries, or with None that of every row among the others."""
@@ -114,7 +134,7 @@ class Engine:
         return distances, columns, bounds
 
     def _reranked_strip(self, request: Request, strip: range) -> Found:
-        distances, columns, _ = self.search(take(self.features, strip), [1] * len(strip), request, quiet=True)
+        distances, columns, _ = self.search(self.features.take(strip), [1] * len(strip), request, quiet=True)
         rows = torch.arange(strip.start, strip.stop, device=columns.device)[:, None].expand_as(columns)
         others = rows != columns
         return Found(rows[others], encode(distances[others], columns[others]))

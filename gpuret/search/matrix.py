@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gpuret.device import free_memory
-from gpuret.errors import GpuretError
-from gpuret.progress import progress, size_text
+from gpuret.runtime.device import free_memory
+from gpuret.runtime.errors import GpuretError
+from gpuret.runtime.progress import progress, size_text
+from gpuret.runtime.tensors import as_slice
 from gpuret.search.grid import Block
 from gpuret.search.scoring import Scorer
-from gpuret.tensors import cut
 
 
 def scored(scorer: Scorer, block: Block) -> list[tuple[range, range, Tensor]]:
@@ -32,7 +32,7 @@ def blocks(scorer: Scorer, quiet: bool = False) -> Iterator[tuple[slice, slice, 
     with progress("scoring", grid.pairs(), "pairs", quiet) as bar:
         for block in grid:
             for rows, columns, values in scored(scorer, block):
-                yield cut(rows), cut(columns), values
+                yield as_slice(rows), as_slice(columns), values
             bar.update(grid.pairs(block))
 
 

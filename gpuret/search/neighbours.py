@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpuret.device import Resources, free_memory
-from gpuret.errors import GpuretError
-from gpuret.progress import size_text
+from gpuret.runtime.device import Resources, free_memory
+from gpuret.runtime.errors import GpuretError
+from gpuret.runtime.progress import size_text
+from gpuret.runtime.tensors import as_slice, spans
 from gpuret.search.scoring import Scorer
-from gpuret.tensors import cut, spans
 
 EMPTY = 0x7F800000 << 32 | 0xFFFFFFFF  # an infinite distance
 _GROUP = 32
@@ -98,7 +98,7 @@ class Neighbours:
         rank = torch.arange(len(rows), device=self.device) - (counts.cumsum(0) - counts)[which]
         fresh = self.best.new_full((len(touched), self.k + 1), EMPTY)
         fresh[which, rank.clamp_max_(self.k)] = codes  # the last column swallows the surplus
-        for span in map(cut, spans(len(touched), self._most_waiting // max(1, self.k))):
+        for span in map(as_slice, spans(len(touched), self._most_waiting // max(1, self.k))):
             both = torch.cat([self.best[touched[span]], fresh[span, : self.k]], 1)
             fresh[span, : self.k] = both.sort(1).values[:, : self.k]
         limits = torch.minimum(self.limits[touched], distances_of(fresh[:, self.k - 1]))
@@ -119,7 +119,7 @@ class Neighbours:
 
     def offer(self, scorer: Scorer, rows: range, columns: range, own: int | None) -> None:
         """Score a block and keep its winners, for its mirror image too. Row i is column i + `own`, and left out."""
-        bounds = scorer.metric.screen(*(prepared := scorer.prepared(rows, columns)))
+        bounds = scorer.distance.screen(*(prepared := scorer.prepared(rows, columns)))
         values = scorer.block(rows, columns, prepared) if bounds is None else bounds
 
         def winners(mirrored: bool) -> Found:
@@ -128,9 +128,9 @@ class Neighbours:
             def exact(i: Tensor, j: Tensor) -> Tensor:
                 if bounds is None:
                     return view[i, j]
-                return scorer.metric.score_pairs(*(prepared[::-1] if mirrored else prepared), i, j)
+                return scorer.distance.score_pairs(*(prepared[::-1] if mirrored else prepared), i, j)
 
-            limits = self.limits[cut(mine)]
+            limits = self.limits[as_slice(mine)]
             enough = (self.k or 0) + (own is not None)
             if self.k and enough < len(theirs) and limits.isinf().any():
                 j = view.topk(enough, 1, largest=False, sorted=False).indices

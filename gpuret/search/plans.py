@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gpuret.progress import log, progress
+from gpuret.runtime.feature_table import FeatureTable
+from gpuret.runtime.progress import log, progress
+from gpuret.runtime.tensors import as_slice
 from gpuret.search.grid import Grid
 from gpuret.search.neighbours import Found, Neighbours, columns_of, concatenate, distances_of, encode
-from gpuret.search.scoring import Scorer, Side
-from gpuret.tensors import cut, take
+from gpuret.search.scoring import PreparedRows, Scorer
 
 _LONG_SECONDS = 90
 
@@ -36,7 +37,7 @@ class Plan:
         self.scorer.visit(self.grid[unit], lambda rows, columns: into.offer(self.scorer, rows, columns, own))
 
     def advice(self) -> str:
-        return "; --shortlist 128 finds nearly the same neighbours far sooner" if self.scorer.metric.proxy() else ""
+        return "; --shortlist 128 finds nearly the same neighbours far sooner" if self.scorer.distance.proxy() else ""
 
     def perform(
         self, units: Iterable[int], into: Neighbours, done: Callable[[int], None], ranks: int, quiet: bool
@@ -88,9 +89,14 @@ class StripPlan(Plan):
         into.add(Found(rows[keep], codes[keep]))
 
 
-def shortlisted(scorer: Scorer, proxy: Side, size: int, strip: range) -> Found:
+def shortlisted(scorer: Scorer, proxy: PreparedRows, size: int, strip: range) -> Found:
     """The proxy picks `size` candidates for each row, and only those are scored exactly."""
-    rough = Scorer(Side(proxy.metric, take(scorer.a.features, strip), proxy.resources, 0.05), proxy)
+    rough = Scorer(
+        PreparedRows(
+            proxy.distance, FeatureTable.of(scorer.a.features.take(strip)), proxy.resources, "prepared queries"
+        ),
+        proxy,
+    )
     candidates = Neighbours(len(strip), size, None, proxy.resources)
     own = strip.start if scorer.symmetric else None
     for block in rough.grid():
@@ -99,7 +105,7 @@ def shortlisted(scorer: Scorer, proxy: Side, size: int, strip: range) -> Found:
 
     def rescore(part: range, _: range) -> None:
         rows = torch.arange(part.start, part.stop, device=scorer.device).repeat_interleave(size) + strip.start
-        columns = chosen[cut(part)].flatten()
+        columns = chosen[as_slice(part)].flatten()
         parts.append(Found(rows, encode(scorer.pairs(rows, columns), columns)))
 
     scorer.visit((range(len(strip)), range(-1, 0)), rescore)  # one dummy column: only the rows are halved

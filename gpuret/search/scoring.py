@@ -7,44 +7,35 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gpuret.device import Resources, true_float32
-from gpuret.methods.base import Metric
-from gpuret.progress import progress
+from gpuret.distances.base import Distance
+from gpuret.runtime.device import Resources, true_float32
+from gpuret.runtime.feature_table import FeatureTable
+from gpuret.runtime.memory import working_elements, working_limit
+from gpuret.runtime.progress import progress
+from gpuret.runtime.tensors import Features, allocate, as_slice, move, row_bytes, spans, take
 from gpuret.search.grid import Block, Grid, halves
-from gpuret.tensors import (
-    Features,
-    allocate,
-    cut,
-    length,
-    move,
-    row_bytes,
-    spans,
-    take,
-    working_elements,
-    working_limit,
-)
 
 PAIR_BYTES = 96  # a block's entry with all its temporaries, if every entry is a candidate
 PREPARE_FACTOR = 12  # preparing a row takes this many times its prepared size
 TINY = 1e-30  # the least distance of rows that differ
 
 
-class Side:
+class PreparedRows:
     """A set of rows, prepared for scoring once if that fits `share` of the budget, and else block by block."""
 
-    def __init__(self, metric: Metric, features: Features, resources: Resources, share: float) -> None:
-        self.metric, self.features, self.resources = metric, features, resources
-        self.room = int(resources.memory * share)
+    def __init__(self, distance: Distance, features: FeatureTable, resources: Resources, use: str) -> None:
+        self.distance, self.features, self.resources = distance, features, resources
+        self.room = resources.share(use)
         self._whole: Features | None = None
         self._recent: tuple[range, Features] | None = None
 
     def __len__(self) -> int:
-        return length(self.features)
+        return len(self.features)
 
     @cached_property
     def row_bytes(self) -> int:
         with true_float32():
-            return max(1, row_bytes(self.metric.prepare(move(take(self.features, range(1)), self.resources.device))))
+            return max(1, row_bytes(self.distance.prepare(move(self.features.take(range(1)), self.resources.device))))
 
     def _prepare(self, rows: range | Tensor) -> Features:
         device = self.resources.device
@@ -52,12 +43,12 @@ class Side:
         out: Features = {}
         with progress("preparing", len(rows), "images") as bar:
             for span in spans(len(rows), step):
-                part = self.metric.prepare(move(take(self.features, rows[cut(span)]), device))
+                part = self.distance.prepare(move(self.features.take(rows[as_slice(span)]), device))
                 if len(span) == len(rows):
                     return part
                 out = out or allocate(part, len(rows), device)
                 for name, value in out.items():
-                    value[cut(span)] = part[name]
+                    value[as_slice(span)] = part[name]
                 bar.update(len(span))
         return out
 
@@ -88,14 +79,14 @@ class Side:
 
 
 class Scorer:
-    """Distances from the rows of `a` to those of `b`. One Side given twice makes a symmetric job."""
+    """Distances from the rows of `a` to those of `b`. One PreparedRows given twice makes a symmetric job."""
 
-    def __init__(self, a: Side, b: Side) -> None:
+    def __init__(self, a: PreparedRows, b: PreparedRows) -> None:
         self.a, self.b, self.symmetric = a, b, a is b
-        self.metric, self.device, self.memory = b.metric, b.resources.device, b.resources.memory
+        self.distance, self.device, self.memory = b.distance, b.resources.device, b.resources.memory
 
     def grid(self) -> Grid:
-        side = self.metric.block_side if self.device.type == "cpu" else min(32 * self.metric.block_side, 1 << 14)
+        side = self.distance.block_side if self.device.type == "cpu" else min(32 * self.distance.block_side, 1 << 14)
         area = max(1, min(side * side, self.memory // 4 // PAIR_BYTES))
         most = max(1, self.memory // 16 // self.b.row_bytes) if len(self.b) else 1
         side = min(most, math.isqrt(area))
@@ -124,10 +115,10 @@ class Scorer:
         return left, left if self.symmetric and rows == columns else self.b.block(columns, remember=False)
 
     def block(self, rows: range, columns: range, prepared: tuple[Features, Features] | None = None) -> Tensor:
-        out = self.metric.score(*(prepared or self.prepared(rows, columns)))
+        out = self.distance.score(*(prepared or self.prepared(rows, columns)))
         diagonal = self.symmetric and rows == columns
-        if self.metric.resolution and (diagonal or out.min() < self.metric.resolution):
-            close = out < self.metric.resolution
+        if self.distance.resolution and (diagonal or out.min() < self.distance.resolution):
+            close = out < self.distance.resolution
             i, j = (close.tril_(-1) if diagonal else close).nonzero(as_tuple=True)
             out[i, j] = self._precise(i + rows.start, j + columns.start)
         if diagonal:
@@ -138,11 +129,11 @@ class Scorer:
     def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
         out = torch.empty(len(rows), dtype=torch.float32, device=self.device)
         sparse = 4 * len(rows) < len(self.b)  # too few pairs to be worth preparing every row
-        for span in map(cut, spans(len(rows), self.memory // 16 // self.b.row_bytes)):
+        for span in map(as_slice, spans(len(rows), self.memory // 16 // self.b.row_bytes)):
             (left, i), (right, j) = self.a.pick(rows[span], False), self.b.pick(columns[span], sparse)
-            out[span] = self.metric.score_pairs(left, right, i, j)
-        if self.metric.resolution:
-            close = (out < self.metric.resolution).nonzero()[:, 0]
+            out[span] = self.distance.score_pairs(left, right, i, j)
+        if self.distance.resolution:
+            close = (out < self.distance.resolution).nonzero()[:, 0]
             out[close] = self._precise(rows[close], columns[close])
         return out
 
@@ -151,14 +142,17 @@ class Scorer:
         out = torch.zeros(len(rows), dtype=torch.float32, device=self.device)
         step = self.memory // 16 // (PREPARE_FACTOR * self.b.row_bytes)
         for span in spans(len(rows), min(step, 64 * working_elements(self.device) // self.b.row_bytes)):
-            (a, i), (b, j) = (self._distinct(self.a, rows[cut(span)]), self._distinct(self.b, columns[cut(span)]))
+            (a, i), (b, j) = (
+                self._distinct(self.a, rows[as_slice(span)]),
+                self._distinct(self.b, columns[as_slice(span)]),
+            )
             differs = torch.stack([(a[name][i] != b[name][j]).reshape(len(i), -1).any(1) for name in a]).any(0)
             at = differs.nonzero()[:, 0]
             if len(at):
-                exact = self.metric.score_pairs(self.metric.prepare(a), self.metric.prepare(b), i[at], j[at])
+                exact = self.distance.score_pairs(self.distance.prepare(a), self.distance.prepare(b), i[at], j[at])
                 out[at + span.start] = exact.clamp_min(TINY).float()
         return out
 
-    def _distinct(self, side: Side, rows: Tensor) -> tuple[Features, Tensor]:
+    def _distinct(self, side: PreparedRows, rows: Tensor) -> tuple[Features, Tensor]:
         distinct, where = rows.unique(return_inverse=True)
-        return move(move(take(side.features, distinct), self.device), torch.float64), where
+        return move(move(side.features.take(distinct), self.device), torch.float64), where

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpuret.kernels import tables
+from gpuret.runtime.memory import Workspace
+from gpuret.runtime.tensors import padded
 from gpuret.stats import student
-from gpuret.tensors import Workspace, padded
 
 RIDGE = 4e-7  # keeps a singular correlation positive definite after rounding to float32
 
@@ -32,7 +34,7 @@ class Sample:
         self._real = None
         if len(batches) > 1:
             self._real = (torch.arange(z.shape[2], device=z.device) < self.counts[:, None, None]).to(z.dtype)
-        self._cell, self._position = student.locate_z(z)
+        self._cell, self._position = tables.locate_z(z)
         self._work = Workspace()
 
     def subset(self, rows: Tensor) -> "Sample":
@@ -43,7 +45,7 @@ class Sample:
 
     def scores(self, dof: Tensor | None) -> Scores:
         """Valid until the next call."""
-        t = student.look_up(student.score_table(dof, self._position), self._cell, self._position, self._work)
+        t = tables.look_up(student.score_table(dof, self._position), self._cell, self._position, self._work)
         return Scores(t if self._real is None else t.mul_(self._real), dof, self.counts)
 
 
@@ -112,7 +114,7 @@ def log_likelihood(lower: Tensor, scores: Scores) -> Tensor:
     radius = white.mul_(white).sum(1)
     if dof is None:
         return ((t * t).sum(1) - radius).double().sum(-1) / 2 - counts * half_log_det(lower)
-    margins, joint = student.sum_log1p_squares(t, white).double().sum(-1), radius.log1p_().double().sum(-1)
+    margins, joint = tables.sum_log1p_squares(t, white).double().sum(-1), radius.log1p_().double().sum(-1)
     constant = student.log_constant(dof, t.shape[1]) - half_log_det(lower)
     return counts * constant + (dof + 1) / 2 * margins - (dof + t.shape[1]) / 2 * joint
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from gpuret.kernels.tables import bounded_exp
+from gpuret.runtime.tensors import padded
 from gpuret.stats.copula import cholesky, invert_lower
 from gpuret.stats.powers import Powers
-from gpuret.stats.weibull import bounded_exp
-from gpuret.tensors import padded
 
 MIN_SHAPE, MAX_SHAPE = 0.1, 8.0  # a uniform or constant subband has no finite estimate
 _FLOOR = 1e-4

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from gpuret.tensors import padded
+from gpuret.runtime.tensors import padded
 
 
 class Powers:

@@ -15,14 +15,9 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from gpuret.tensors import Workspace
+from gpuret.kernels.tables import CELLS, Z_HIGH, Z_LOW, locate, look_up
 
 MIN_DOF, MAX_DOF = 2.0, 200.0
-CELLS = 1024
-# Probabilities are clamped to [1e-12, 1 - 1e-12]. The grid runs down from Z_HIGH, so that common
-# values have small positions, which float32 resolves best.
-Z_LOW, Z_HIGH = math.log(1e-12), math.log(-math.log(1e-12))
-CELLS_PER_Z = CELLS / (Z_HIGH - Z_LOW)
 NORMAL_LIMIT = 7.0
 
 _NODES = 16
@@ -75,24 +70,6 @@ def score_table(dof: Tensor | None, like: Tensor) -> Tensor:
     return _lines(s, like.dtype)
 
 
-def locate(position: Tensor, work: Workspace | None = None) -> tuple[Tensor, Tensor]:
-    """The cells of positions on a table's grid, and the positions, which are clamped in place."""
-    cell = (work or Workspace()).get("cell", position.shape, position, torch.int64)
-    return cell.copy_(position.clamp_(0, CELLS)), position
-
-
-def locate_z(z: Tensor) -> tuple[Tensor, Tensor]:
-    return locate((Z_HIGH - z).mul_(CELLS_PER_Z))
-
-
-def look_up(table: Tensor, cell: Tensor, position: Tensor, work: Workspace | None = None) -> Tensor:
-    """Interpolate table (B, CELLS + 1, 2) at located positions (B, ...)."""
-    flat, work = cell.flatten(1), work or Workspace()
-    packed = torch.view_as_complex(table)  # so that one gather fetches both numbers
-    lines = torch.gather(packed, 1, flat, out=work.get("lines", flat.shape, packed)).view_as(cell)
-    return torch.addcmul(lines.real, lines.imag, position, out=work.get("scores", cell.shape, table))
-
-
 def _at_normal(name: str, dof: Tensor | None, s: Tensor) -> Tensor:
     position = (s + NORMAL_LIMIT).mul_(CELLS / (2 * NORMAL_LIMIT))
     return look_up(_lines(_nodes(name, dof, s), s.dtype), *locate(position))
@@ -112,14 +89,3 @@ def log_constant(dof: Tensor, dims: int) -> Tensor:
     """The t copula's normalising constant for an identity correlation."""
     nu = dof.double()
     return ((nu + dims) / 2).lgamma() + (dims - 1) * (nu / 2).lgamma() - dims * ((nu + 1) / 2).lgamma()
-
-
-def sum_log1p_squares(t: Tensor, scratch: Tensor | None = None) -> Tensor:
-    """sum over axis 1 of log(1 + t^2), for t (B, p, n)."""
-    terms = torch.addcmul(t.new_ones(()), t, t, out=scratch)
-    if t.is_cpu:  # logarithms are dear here, and looking at the result is free
-        product = terms.prod(1)
-        if product.sum().isfinite():
-            return product.log_()
-    first, second, third = terms.unflatten(1, (3, -1)).unbind(1)  # three factors always fit float32
-    return (first * second).mul_(third).log_().sum(1)

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from gpuret.kernels.tables import bounded_exp
 from gpuret.stats.powers import Powers
 
 EULER = 0.5772156649015329
 MAX_SHAPE = 50.0  # a constant subband has no finite estimate
-MAX_EXPONENT = 60.0
 
 
 def fit(*batches: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,12 +24,6 @@ def fit(*batches: Tensor) -> tuple[Tensor, Tensor]:
         lift = (weighted_mean - mean).clamp_min(1e-12)
         shape = (shape * (-(shape * lift).log() / (1 + shape * weighted_variance / lift)).exp()).clamp_max(MAX_SHAPE)
     return shape.squeeze(-1), (powers.top + powers.mean(shape).log() / shape).squeeze(-1)
-
-
-def bounded_exp(x: Tensor) -> Tensor:
-    """exp(x), continued as a straight line where float32 sums of it would overflow."""
-    capped = x.clamp_max(MAX_EXPONENT)
-    return (x - capped).add_(1).mul_(capped.exp_())
 
 
 def symmetric_kl(shape_a: Tensor, log_scale_a: Tensor, shape_b: Tensor, log_scale_b: Tensor) -> Tensor:

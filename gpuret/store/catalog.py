@@ -13,8 +13,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from gpuret.errors import UsageError
-from gpuret.pipeline import Chunk
+from gpuret.jobs.pipeline import Chunk
+from gpuret.runtime.errors import UsageError
 
 _WHOLE = ("",)
 

@@ -9,16 +9,16 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gpuret.device import Resources, true_float32
-from gpuret.errors import StoreError
-from gpuret.files import PathLike
-from gpuret.images.roots import Roots
+from gpuret.ingest.roots import Roots
 from gpuret.methods.base import Calibrated
-from gpuret.settings import Settings
+from gpuret.runtime.device import Resources, true_float32
+from gpuret.runtime.errors import StoreError
+from gpuret.runtime.files import PathLike
+from gpuret.runtime.tensors import Features, allocate, row_bytes, spans, take
 from gpuret.store.catalog import Catalog, Change, Picture, change_of, slots_of
 from gpuret.store.folder import Folder
 from gpuret.store.manifest import Calibration, Manifest, Shard
-from gpuret.tensors import Features, allocate, row_bytes, spans, take
+from gpuret.store.settings import Settings
 
 SHARD_ROWS = 1 << 14
 RECALIBRATE_AFTER = 0.05  # of the rows added or removed

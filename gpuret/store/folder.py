@@ -15,11 +15,11 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
-from gpuret.errors import StoreError
-from gpuret.files import TEMPORARY, PathLike, atomic, exclusive
+from gpuret.runtime.errors import StoreError
+from gpuret.runtime.files import TEMPORARY, PathLike, atomic, exclusive
+from gpuret.runtime.tensors import Features
 from gpuret.store.catalog import Catalog, Change
 from gpuret.store.manifest import SHARD_NAME, Blob, Manifest, Shard, checksum, read_manifest, token
-from gpuret.tensors import Features
 
 _CHANGE = "__change__"
 _LOCKS = ("writer.lock", "commit.lock")

@@ -9,9 +9,9 @@ import msgspec
 import xxhash
 from msgspec import Meta, Struct, field
 
-from gpuret.errors import StoreError, UsageError
-from gpuret.images.rules import Range
-from gpuret.settings import Settings
+from gpuret.ingest.rules import Range
+from gpuret.runtime.errors import StoreError, UsageError
+from gpuret.store.settings import Settings
 
 FORMAT, VERSION = "gpuret-index", 1
 MAX_BYTES = 64 << 20

@@ -4,11 +4,11 @@ import os
 
 import torch
 
-from gpuret.errors import StoreError
-from gpuret.images.roots import Roots
+from gpuret.ingest.roots import Roots
+from gpuret.runtime.errors import StoreError
+from gpuret.runtime.tensors import take
 from gpuret.store.catalog import Change, change_of
 from gpuret.store.collection import Collection
-from gpuret.tensors import take
 
 
 def merge(into: Collection, other: Collection) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuret.tensors import cut, spans, working_elements
+from gpuret.runtime.memory import working_elements
+from gpuret.runtime.tensors import as_slice, spans
 from gpuret.transforms.banded import Band, FilterBank, Template, separable
 
 ORIENTATIONS = (15, 45, 75, 105, 135, 165)
@@ -77,7 +78,7 @@ def dtcwt_power(x: Tensor, level: int) -> Tensor:
     planes = x.flatten(0, -3)
     step = (working_elements(x.device) << level) // (4 * planes[0].numel()) if x.is_cpu else len(planes)
     out = None
-    for span in map(cut, spans(len(planes), step)):  # on a CPU, as many as stay in cache
+    for span in map(as_slice, spans(len(planes), step)):  # on a CPU, as many as stay in cache
         real, imag = dtcwt(planes[span], level)
         out = real.new_empty((len(planes), *real.shape[1:])) if out is None else out
         torch.addcmul(real.mul_(real), imag, imag, out=out[span])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuret.errors import require
+from gpuret.runtime.errors import require
 from gpuret.transforms.banded import Band, FilterBank, Template, separable
 
 

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpuret.kernels import tables
 from gpuret.kernels.density import Models, Pairs
 from gpuret.kernels.fused.launch import on
-from gpuret.stats import student, weibull
 
-CELLS = tl.constexpr(student.CELLS)
-Z_HIGH = tl.constexpr(student.Z_HIGH)
-Z_PER_CELL = tl.constexpr(1 / student.CELLS_PER_Z)
-MAX_EXPONENT = tl.constexpr(weibull.MAX_EXPONENT)
+CELLS = tl.constexpr(tables.CELLS)
+Z_HIGH = tl.constexpr(tables.Z_HIGH)
+Z_PER_CELL = tl.constexpr(1 / tables.CELLS_PER_Z)
+MAX_EXPONENT = tl.constexpr(tables.MAX_EXPONENT)
 PAIRS_PER_PROGRAM = 16
 WARPS = 1
 

@@ -1,0 +1,1 @@
+"""Features x features -> distances. A method names the one that it uses."""

@@ -1,0 +1,73 @@
+"""Keys <-> places on disk. A root is a source folder and the label that its files' keys start with."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from gpuret.runtime.errors import require
+
+
+def _prefixes(label: str) -> Iterator[str]:
+    parts = label.split("/")
+    return ("/".join(parts[:count]) for count in range(1, len(parts) + 1))
+
+
+class Roots:
+    def __init__(self, places: dict[str, str] | None = None) -> None:
+        self.places = dict(places or {})
+        self._labels = {place: label for label, place in self.places.items()}
+
+    def point(self, label: str, folder: str) -> None:
+        self._labels.pop(self.places.get(label, ""), None)
+        self.places[label] = os.path.realpath(folder)
+        self._labels[self.places[label]] = label
+
+    def relocate(self, label: str, folder: str | os.PathLike[str]) -> None:
+        require(label in self.places, f"the index has no source {label!r}; it has {', '.join(list(self.places)[:9])}")
+        require(os.path.isdir(folder), f"{folder} is not a folder")
+        self.point(label, os.fspath(folder))
+
+    def label_of(self, real_folder: str) -> str | None:
+        return self._labels.get(real_folder)
+
+    def prefix(self, folder: str) -> str | None:
+        """What the keys of a folder's files start with, if it lies in a root."""
+        real = Path(os.path.realpath(folder))
+        for place in (real, *real.parents):
+            if (label := self._labels.get(str(place))) is not None:
+                return "/".join((label, *real.relative_to(place).parts))
+        return None
+
+    def admit(self, folders: Iterable[str]) -> None:
+        """Make roots of the folders outside all roots. Namesakes take more of their path as a label."""
+        given = {Path(os.path.realpath(folder)): folder for folder in folders if self.prefix(folder) is None}
+        waiting = {
+            str(real): Path(os.path.abspath(folder)).parts[1:] or ("root",)
+            for real, folder in sorted(given.items())
+            if not any(parent in given for parent in real.parents)
+        }
+        inner = {prefix for label in self.places for prefix in _prefixes(label)}
+        depth = 0
+        while waiting:
+            depth += 1
+            labels = {
+                real: "/".join(parts[-depth:]) if depth <= len(parts) else f"{parts[-1]}~{depth + i}"
+                for i, (real, parts) in enumerate(waiting.items())
+            }
+            counts = Counter(labels.values())
+            for real, label in labels.items():
+                if counts[label] == 1 and label not in inner and self.places.keys().isdisjoint(_prefixes(label)):
+                    self.point(label, real)
+                    inner.update(_prefixes(label))
+                    del waiting[real]
+
+    def split(self, name: str) -> tuple[str, str] | None:
+        """A file's name as its root's label and the rest."""
+        label = next((prefix for prefix in _prefixes(name) if prefix in self.places), None)
+        return None if label is None else (label, name[len(label) + 1 :])
+
+    def locate(self, name: str) -> str | None:
+        """The path of a file, or of an archive followed by the member's name."""
+        found = self.split(name)
+        return found and os.path.join(self.places[found[0]], found[1])

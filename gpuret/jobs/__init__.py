@@ -1,0 +1,1 @@
+"""Work that runs long or writes to disk: indexing, resumable outputs and upkeep."""
