@@ -1,5 +1,6 @@
 """The copula method's accuracy and speed."""
 
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -112,7 +113,7 @@ def kernel_speed(run: Run) -> None:
         count = len(index) ** 2 * samples.shape[2]
         run.record("pair kernel", seconds=seconds, densities_per_second=count / seconds)
         if cuda:
-            plain = run.seconds(lambda: density.blocked_mean_density(models, samples, None, False, False), 1)
+            plain = run.seconds(lambda: unwrap(density.mean_density)(models, samples, None, False, False), 1)
             run.record("pair kernel", seconds=seconds, peer="the PyTorch path", peer_seconds=plain)
             compiled, y = torch.compile(compilable_density), samples[:64].transpose(0, 1).flatten(1)[None]
             run.record(
