@@ -15,9 +15,9 @@ from PIL import Image, ImageOps
 
 import gpuret
 from gpuret import Index
-from gpuret.ingest import decoding
+from gpuret.ingest import decoders as decoding
 from gpuret.ingest.listing import Item
-from gpuret.ingest.raster import to_levels, with_channels
+from gpuret.ingest.pixels import to_levels, with_channels
 from gpuret.ingest.reading import read
 from gpuret.ingest.rules import Rules
 from gpuret.methods import METHODS
@@ -208,7 +208,7 @@ def test_a_streamed_tiff_equals_a_whole_one(layout, rules, tmp_path, monkeypatch
     pixels = texture(1, height=150, width=90) * np.uint16(16)
     stored = pixels.transpose(2, 0, 1) if "planarconfig" in layout else pixels
     tifffile.imwrite(tmp_path / "a.tif", stored, photometric="rgb", **layout)
-    monkeypatch.setattr("gpuret.ingest.tiff.WHOLE_BYTES", 0)
+    monkeypatch.setattr("gpuret.ingest.decoders.tiff.WHOLE_BYTES", 0)
     actual, expected = (Index.build(source, "weibull", **rules).features["scale"] for source in (tmp_path, pixels))
     assert_close(actual, expected, 1e-6)
 
@@ -217,7 +217,7 @@ def test_damage_deep_in_a_streamed_tiff_shifts_no_key(folder, monkeypatch):
     clean = Index.build(folder, "weibull", tile=32)
     tifffile.imwrite(path := folder / "kind1" / "0.tif", texture(1, height=256), compression="zlib", rowsperstrip=32)
     path.write_bytes(path.read_bytes()[:-2000] + bytes(2000))
-    monkeypatch.setattr("gpuret.ingest.tiff.WHOLE_BYTES", 0)
+    monkeypatch.setattr("gpuret.ingest.decoders.tiff.WHOLE_BYTES", 0)
     index = Index.build(folder, "weibull", tile=32)
     assert_same_index(index, clean)
     assert "from row 224" in index.skipped[str(path)]

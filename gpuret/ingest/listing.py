@@ -15,7 +15,7 @@ from unicodedata import normalize
 
 import xxhash
 
-from gpuret.ingest.decoding import HEAD_BYTES, sniff
+from gpuret.ingest.decoders import HEAD_BYTES, sniff
 from gpuret.ingest.roots import Roots
 from gpuret.ingest.sheets import cell_at, read_sheet
 from gpuret.runtime.errors import GpuretError

@@ -12,9 +12,10 @@ from typing import BinaryIO
 
 import torch
 
-from gpuret.ingest.decoding import Opened, open_image
+from gpuret.ingest.decoders import Opened, open_image
 from gpuret.ingest.listing import ARCHIVE_ERRORS, Item, digest, item_at
-from gpuret.ingest.raster import Encoding, Raster, pick_bands, shrink
+from gpuret.ingest.pixels import Encoding, Raster, encoding_of, shrink
+from gpuret.ingest.raster import pick_bands
 from gpuret.ingest.rules import Range, Rules
 from gpuret.ingest.sources import as_raster
 from gpuret.runtime.errors import ImageError
@@ -90,7 +91,7 @@ def _open(loaded: Loaded, rules: Rules, small: int = 0) -> None:
                 file = loaded.file = io.BytesIO(file.read())
         loaded.digest = digest(file.read(DIGEST_BYTES) + str(size).encode())
         file.seek(0)
-        opened = loaded.opened = open_image(file, rules.max_pixels)
+        opened = loaded.opened = open_image(file, rules.max_pixels)[0]
         loaded.size = size + opened.height * opened.width * opened.pixel_bytes
 
 
@@ -103,7 +104,7 @@ def _decode(loaded: Loaded, rules: Rules, ranges: dict[str, Range]) -> Loaded:
     if not loaded.problem:
         with loaded.guarded():
             raster = _raster(loaded, rules)
-            encoding = raster.encoding(rules, ranges)
+            encoding = encoding_of(raster, rules, ranges)
             if rules.max_side:
                 raster, encoding = shrink(raster, encoding, rules.max_side)
             loaded.raster, loaded.encoding = raster, encoding

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from gpuret.ingest.listing import Item, item_at
-from gpuret.ingest.raster import Encoding, Raster, shrink, to_levels
+from gpuret.ingest.pixels import Encoding, Raster, shrink, to_levels
 from gpuret.ingest.reading import read
 from gpuret.ingest.roots import Roots
 from gpuret.ingest.rules import Range, Rules

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpuret.ingest.raster import Block, Encoding, to_levels, with_channels
+from gpuret.ingest.pixels import Block, Encoding, to_levels, with_channels
 from gpuret.runtime.device import Resources, true_float32
 from gpuret.runtime.tensors import Features, join, row_bytes, take
 from gpuret.store.settings import Settings

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from gpuret.ingest.listing import Item
-from gpuret.ingest.raster import Block, Encoding, pieces, shared_ranges
+from gpuret.ingest.pixels import Block, Encoding, pieces, shared_ranges
 from gpuret.ingest.reading import LOOKAHEAD, Loaded, peek_deep, read
 from gpuret.ingest.rules import Range
 from gpuret.jobs.batching import LARGEST_LEVEL, Batcher

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from gpuret.ingest import tiff
+from gpuret.ingest.decoders import tiff
 from gpuret.ingest.raster import STRIP_PIXELS, Raster, upright
 from gpuret.runtime.errors import ImageError
 
@@ -27,6 +27,10 @@ SIGNATURES = {
     "Ppm": rb"P[1-6f]\s+[\d#]",
     "Jpeg2K": rb"\0\0\0\x0cjP  \r\n|\xff\x4f\xff\x51",
 }
+# Camera raw files are TIFF containers whose first page is only a preview.
+RAW_SUFFIXES = (".dng", ".nef", ".cr2", ".cr3", ".arw", ".orf", ".rw2", ".raf", ".pef")
+_NAMES = "png jpg jpeg jpe jfif tif tiff webp gif bmp ppm pgm pbm pnm pfm jp2 j2k heic avif jxl"
+PICTURE_SUFFIXES = (*(f".{name}" for name in _NAMES.split()), *RAW_SUFFIXES)
 HEAD_BYTES = 32
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
@@ -38,13 +42,16 @@ class Opened(NamedTuple):
     decode: Callable[[], Raster]
     deep: bool = True
     """Whether its value range may have to be found."""
+    streamed: bool = False
+    """Whether it is decoded a band of rows at a time, and so needs little memory whatever its size."""
 
 
 def sniff(head: bytes) -> str | None:
     return next((name for name, magic in SIGNATURES.items() if re.match(magic, head, re.DOTALL)), None)
 
 
-def open_image(file: BinaryIO, max_pixels: int) -> Opened:
+def open_image(file: BinaryIO, max_pixels: int, all_pages: bool = False) -> list[Opened]:
+    """The pages of a file: all, or the one that indexes without pages hold. They need the file to stay open."""
     head = file.read(HEAD_BYTES)
     file.seek(0)
     kind = sniff(head)
@@ -56,7 +63,7 @@ def open_image(file: BinaryIO, max_pixels: int) -> Opened:
     if opened.height * opened.width * max(1, opened.pixel_bytes / 16) > max_pixels:
         size = f"{opened.width}x{opened.height}"
         raise ImageError(f"claims {size} pixels, over the limit of {max_pixels:,}; raise it with --max-pixels")
-    return opened
+    return [opened]
 
 
 def _pillow(file: BinaryIO, kind: str) -> Any:
