@@ -20,9 +20,9 @@ from PIL import Image
 
 import gpuret
 from gpuret.runtime.device import Resources
-from gpuret.runtime.tensors import Features, length
-from gpuret.store.catalog import Change
+from gpuret.runtime.tensors import Features
 from gpuret.store.collection import Collection
+from gpuret.store.rows import Change, RowTable
 
 COLLECTIONS = {"vistex40": (128, "source"), "corel1k": (None, "folder"), "kth_tips_gray": (None, "folder")}
 PACKAGES = (
@@ -142,10 +142,9 @@ class Run:
         rows = torch.randint(len(real), (count,), generator=random)
         features: Features = {name: value.cpu()[rows] for name, value in real.features.items()}
         features["scale"] *= (0.1 * torch.randn(features["scale"].shape, generator=random)).exp()
-        collection, zeros = Collection(real.settings), [0] * length(features)
-        collection.record(
-            Change([f"rows/{n:08}.jpg" for n in range(count)], zeros, zeros, zeros, zeros, [("",)] * count), features
-        )
+        collection, numbers = Collection(real.settings), np.arange(count)
+        names = [f"rows/{n:08}.jpg" for n in range(count)]
+        collection.record(Change(RowTable.of(names, {}, {"file": numbers, "slot": numbers}, False)), features)
         return gpuret.Index(collection, Resources.choose(self.device))
 
 

@@ -12,6 +12,7 @@ _HOMES = {
     "Index": "index",
     "Hits": "hits",
     "index_into": "jobs.indexing",
+    "verify": "jobs.upkeep",
     "evaluate": "evaluation.metrics",
     "Scores": "evaluation.metrics",
     "labels_for": "evaluation.labels",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from gpuret.hits import Hits as Hits
     from gpuret.index import Index as Index
     from gpuret.jobs.indexing import index_into as index_into
+    from gpuret.jobs.upkeep import verify as verify
     from gpuret.methods import *  # noqa: F403
     from gpuret.report.plots import heat_map as heat_map
     from gpuret.runtime.ranks import launched_team as launched_team

@@ -10,15 +10,17 @@ import numpy as np
 from torch import Tensor
 
 from gpuret.ingest.sheets import write_csv
-from gpuret.ingest.thumbnails import Album
 from gpuret.report.gallery import gallery
+from gpuret.report.views import Shown
 from gpuret.runtime.errors import require
 from gpuret.runtime.files import PathLike, atomic
+from gpuret.runtime.tensors import spans
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
 NOTEBOOK_QUERIES = 12
+_KEYS_AT_ONCE = 1 << 16
 
 
 @dataclass(eq=False)
@@ -32,13 +34,21 @@ class Hits:
     distances: Tensor
     indices: Tensor
     indptr: Tensor | None
-    queries: list[str] = field(repr=False)
-    index_keys: list[str] = field(repr=False)
-    query_album: Album = field(repr=False)
-    hit_album: Album = field(repr=False)
+    shown_queries: Shown = field(repr=False)
+    shown_rows: Shown = field(repr=False)
+    leaves_self_out: bool = field(default=False, repr=False)
+    """Whether query i is row i, and is not among its own hits."""
 
     def __len__(self) -> int:
-        return len(self.queries)
+        return len(self.shown_queries)
+
+    @cached_property
+    def queries(self) -> list[str]:
+        """The key of each query."""
+        return list(self.shown_queries.keys)
+
+    def _flat(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.indices.flatten().cpu().numpy(), self.distances.flatten().cpu().numpy()
 
     def _bounds(self) -> np.ndarray:
         if self.indptr is None:
@@ -47,24 +57,37 @@ class Hits:
 
     def __iter__(self) -> Iterator[tuple[str, list[tuple[str, float]]]]:
         """Each query's key, with its hits' keys and distances."""
-        indices, distances = (values.flatten().cpu().numpy() for values in (self.indices, self.distances))
-        bounds = self._bounds()
-        for query, start, stop in zip(self.queries, bounds, bounds[1:]):
-            keys = map(self.index_keys.__getitem__, indices[start:stop].tolist())
-            yield query, list(zip(keys, distances[start:stop].tolist()))
+        (indices, distances), bounds = self._flat(), self._bounds()
+        for span in spans(len(self), _KEYS_AT_ONCE * len(self) // max(1, len(indices))):
+            part = slice(bounds[span.start], bounds[span.stop])
+            hits = list(zip(self.shown_rows.keys_at(indices[part]), distances[part].tolist()))
+            ends = (bounds[span.start : span.stop + 1] - part.start).tolist()
+            for query, start, stop in zip(self.shown_queries.keys_at(np.array(span)), ends, ends[1:]):
+                yield query, hits[start:stop]
 
     @cached_property
     def keys(self) -> list[list[str]]:
+        """For each query, the keys of its hits."""
         return [[key for key, _ in hits] for _, hits in self]
 
     def to_sparse(self) -> "csr_matrix":
-        """The (Q, N) graph that scikit-learn takes as precomputed: rows sorted by distance, zeros kept."""
+        """The (Q, N) graph that scikit-learn takes as precomputed: rows sorted by distance, zeros kept.
+
+        In a `knn` graph each row also lists itself, at distance 0, as scikit-learn expects.
+        """
         from scipy.sparse import csr_matrix
 
-        parts = (values.flatten().cpu().numpy().copy() for values in (self.distances, self.indices))
-        return csr_matrix((*parts, self._bounds()), shape=(len(self), len(self.index_keys)))
+        (indices, distances), bounds = self._flat(), self._bounds()
+        if self.leaves_self_out:
+            indices, distances = (
+                np.insert(indices, bounds[:-1], np.arange(len(self))),
+                np.insert(distances, bounds[:-1], 0),
+            )
+            bounds = bounds + np.arange(len(bounds))
+        return csr_matrix((distances, indices, bounds), shape=(len(self), len(self.shown_rows)), copy=True)
 
     def table(self) -> tuple[list[str], Iterator[tuple[str, int, str, str]]]:
+        """The header and rows of the CSV form."""
         rows = ((q, rank, key, f"{d:.9g}") for q, hits in self for rank, (key, d) in enumerate(hits, 1))
         return ["query", "rank", "key", "distance"], rows
 
@@ -77,7 +100,7 @@ class Hits:
                 return
             tensors = {"indices": self.indices, "distances": self.distances, "indptr": self.indptr}
             arrays = {name: value.cpu().numpy() for name, value in tensors.items() if value is not None}
-            np.savez(file, keys=np.array(self.index_keys, dtype=str), **arrays)  # type: ignore[arg-type]
+            np.savez(file, keys=np.array(list(self.shown_rows.keys), dtype=str), **arrays)  # type: ignore[arg-type]
 
     def quantiles(self, shares: tuple[float, ...] = (0.01, 0.1, 0.5, 0.9, 0.99)) -> dict[str, dict[float, float]]:
         """Quantiles of the distance to the nearest neighbour and to all neighbours, to help choose a radius."""
@@ -87,9 +110,11 @@ class Hits:
 
     def to_html(self, max_queries: int | None = None, page: bool = True) -> str:
         """A self-contained page with each query beside thumbnails of its hits."""
-        return gallery(self, len(self), self.query_album, self.hit_album, max_queries, page)
+        bounds = self._bounds()[: None if max_queries is None else max_queries + 1]
+        return gallery(self.shown_queries, self.shown_rows, bounds, *self._flat(), page)
 
     def save_html(self, path: PathLike) -> None:
+        """Write that page."""
         page = self.to_html()
         with atomic(path, text=True) as file:
             file.write(page)
@@ -99,6 +124,7 @@ class Hits:
 
 
 def graph_format(path: PathLike) -> str:
+    """A path's suffix, .npz or .csv. Raises UsageError for a path with another suffix."""
     suffix = Path(path).suffix.lower()
     require(suffix in (".npz", ".csv"), f"{path} must end in .npz or .csv")
     return suffix

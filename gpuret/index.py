@@ -1,51 +1,58 @@
 """The Index that users hold."""
 
 import json
+import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
 from gpuret.hits import Hits, graph_format
-from gpuret.ingest.listing import Item
-from gpuret.ingest.roots import Roots
-from gpuret.ingest.sources import Images, items_of
-from gpuret.ingest.thumbnails import Album
+from gpuret.ingest.objects import Images
+from gpuret.ingest.rules import Range
 from gpuret.jobs import outputs
-from gpuret.jobs.indexing import checked_chunks, nothing_indexable, reattacher, skipped_paths
-from gpuret.jobs.pipeline import Stacked, settle_ranges
+from gpuret.jobs.indexing import Adding, nothing_indexable
+from gpuret.jobs.merging import merge
+from gpuret.jobs.queries import describe_queries
+from gpuret.jobs.snapshot import Snapshot
+from gpuret.jobs.upkeep import drop_keys
 from gpuret.methods import Method
-from gpuret.runtime.device import DeviceLike, Resources
-from gpuret.runtime.errors import UsageError, require
-from gpuret.runtime.feature_table import FeatureTable
+from gpuret.runtime.device import DeviceLike, Resources, true_float32
+from gpuret.runtime.errors import require
 from gpuret.runtime.files import PathLike, atomic
 from gpuret.runtime.progress import log
 from gpuret.runtime.ranks import Team
-from gpuret.runtime.tensors import Features, join, take
+from gpuret.runtime.tensors import Features
 from gpuret.search.engine import Engine, Request, Result
 from gpuret.search.matrix import blocks, matrix
-from gpuret.search.scoring import Scorer
-from gpuret.store.catalog import slots_of
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
 from gpuret.store.manifest import Manifest
-from gpuret.store.merging import merge
 from gpuret.store.settings import Settings, given_values
 
 Memory = int | str | None
-_KEPT_QUERIES = 64  # in-memory queries that a result holds on to, to show them
 
 
 class Index:
-    """Pictures as rows of feature tensors, with the settings that made them."""
+    """Pictures as N rows of feature tensors, with the settings that made them.
+
+    Make one with `Index.build` or `Index.load`. Threads may change and search one index at the same time:
+    a search sees the rows as they were when it began. An index can be pickled.
+    """
 
     def __init__(self, collection: Collection, resources: Resources) -> None:
         self._collection, self._resources = collection, resources
+        self._snapshot: Snapshot | None = None
+        self._change_lock, self._snapshot_lock = threading.RLock(), threading.RLock()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        with self._snapshot_lock:
+            return type(self), (self._collection.copy(), self._resources)
 
     @classmethod
     def build(
@@ -54,30 +61,55 @@ class Index:
         method: str | Method = "copula",
         *,
         keys: Sequence[str] | None = None,
+        tile: int | None = None,
+        stride: int | None = None,
+        gray: bool = False,
+        max_side: int | None = None,
+        value_range: Range | None = None,
+        bands: int | Sequence[int] | None = None,
+        pages: str = "all",
+        max_area: int | None = None,
+        max_pixels: int | None = None,
         strict: bool = False,
         device: DeviceLike = "auto",
         memory: Memory = None,
-        **rules: Any,
+        workers: int | None = None,
+        **options: Any,
     ) -> "Index":
         """Index images in memory.
 
-        `rules` are `tile`, `gray`, `max_side`, `value_range`, `bands`, `max_area` and `max_pixels`.
+        `images` are paths, folders, archives, PIL images, encoded bytes, arrays (H, W) or (H, W, C), tensors
+        (C, H, W), batches of either, or any iterable of these, such as a Dataset or DataLoader. `keys` names them.
+        `method` is a name or an object, and `options` are its own. The keywords from `tile` to `max_pixels` are
+        the picture rules of docs/inputs.md. `memory` is the working memory, such as "2G", and `workers` the
+        number of decoding processes.
+
         A picture that cannot be used is listed in `skipped`, or if `strict` raises ImageError.
+        Raises UsageError for a wrong argument, and GpuretError if no picture can be used.
         """
-        settings = Settings.from_values(given_values(rules | {"method": method}))
+        cutting = {"tile": tile, "stride": stride, "max_side": max_side, "pages": pages}
+        values = {
+            "gray": gray,
+            "value_range": value_range,
+            "bands": bands,
+            "max_area": max_area,
+            "max_pixels": max_pixels,
+        }
+        settings = Settings.from_values(given_values(options | cutting | values | {"method": method}))
         index = cls(Collection(settings), Resources.choose(device, memory))
-        if not len(index.add(images, keys=keys, strict=strict)):
+        if not len(index.add(images, keys=keys, strict=strict, workers=workers, value_range=value_range)):
             raise nothing_indexable(index.skipped)
-        index.features  # noqa: B018
+        index.snapshot()
         return index
 
     @classmethod
     def load(cls, path: PathLike, device: DeviceLike = "auto", memory: Memory = None) -> "Index":
+        """Open a stored index. Its features are verified and memory-mapped. Raises StoreError if it is damaged."""
         folder, resources = Folder(path), Resources.choose(device, memory)
 
         def read(manifest: Manifest) -> "Index":
             index = cls(Collection.open(folder, manifest), resources)
-            index.features  # noqa: B018
+            index.snapshot()
             return index
 
         index = folder.consistently(read)
@@ -86,30 +118,64 @@ class Index:
         return index
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
-        """Write atomically. Saving back to where the index came from writes only what changed."""
-        self._collection.save(path, overwrite)
+        """Write atomically. Saving back to where the index came from writes only what changed.
+
+        Raises StoreError if the folder holds another index, or this one has changed there, unless `overwrite`.
+        """
+        folder = Folder(path)
+        with self._change_lock, folder.writing():
+            with self._snapshot_lock:
+                before, collection = self._collection, self._collection.copy()
+            collection.write(folder, overwrite=overwrite, device=self.device)
+            with self._snapshot_lock:
+                is_current = self._snapshot and self._snapshot.collection is before
+                self._snapshot = self._snapshot.of_same_rows(collection) if self._snapshot and is_current else None
+                self._collection = collection
+
+    def snapshot(self) -> Snapshot:
+        """The rows as they are now, calibrated and ready for search. Later changes do not touch it."""
+        with self._snapshot_lock:
+            if not self._snapshot or self._snapshot.collection is not self._collection:
+                self._snapshot = Snapshot.of(self._collection, self._resources, self._snapshot)
+            return self._snapshot
+
+    @contextmanager
+    def _changing(self) -> Iterator[Collection]:
+        """A copy of the contents, which takes their place if no error is raised."""
+        with self._change_lock:
+            with self._snapshot_lock:
+                collection = self._collection.copy()
+            yield collection
+            with self._snapshot_lock:
+                self._collection = collection
 
     def __len__(self) -> int:
-        return self._collection.catalog.rows
+        with self._snapshot_lock:
+            return len(self._collection.table)
 
     def __repr__(self) -> str:
         return f"<Index of {len(self):,} rows, method {self.method.name}, on {self.device}>"
 
     @property
     def settings(self) -> Settings:
+        """The method and the picture rules."""
         return self._collection.settings
 
     @property
     def method(self) -> Method:
+        """The method, whose fields are its options."""
         return self.settings.method
 
     @property
     def device(self) -> torch.device:
+        """Where searches run."""
         return self._resources.device
 
     @property
     def skipped(self) -> dict[str, str]:
-        return skipped_paths(self._collection)
+        """Path -> why that picture has no rows."""
+        with self._snapshot_lock:
+            return self._collection.skipped_paths()
 
     @property
     def sources(self) -> dict[str, str]:
@@ -121,74 +187,71 @@ class Index:
         """The black and white values found for deep "integer" and "float" pictures."""
         return dict(self._collection.manifest.ranges)
 
-    @cached_property
-    def _order(self) -> tuple[list[str], Tensor]:
-        pictures = self._collection.catalog.ordered()
-        return [picture.name + tile for picture in pictures for tile in picture.tiles], slots_of(pictures)
-
     @property
     def keys(self) -> list[str]:
-        return self._order[0]
+        """The key of each row. The list is made when it is first asked for; searching does not need it."""
+        return self.snapshot().key_list
 
     @property
     def pictures(self) -> list[str]:
         """For each row, the picture it came from: its key without a tile's corner."""
-        return list(map(self._collection.catalog.name_of, self.keys))
-
-    @cached_property
-    def engine(self) -> Engine:
-        return Engine(
-            self.method.distance,
-            FeatureTable.of(self._collection.features(self._order[1], self._resources)),
-            self._resources,
-        )
+        return self.snapshot().picture_list()
 
     @property
     def features(self) -> Features:
-        return self.engine.features.take(range(len(self)))
+        """One tensor for each feature, (N, ...), on the index's device if they fit there."""
+        return self.snapshot().whole_features
 
-    def _changed(self) -> "Index":
-        for name in ("_order", "engine"):
-            self.__dict__.pop(name, None)
-        return self
+    @property
+    def engine(self) -> Engine:
+        """What searches the rows as they are now."""
+        return self.snapshot().engine
 
     def to(self, device: DeviceLike, memory: Memory = None) -> "Index":
         """Move to another device. Features too large for a GPU stay on the host and stream through it."""
-        self._resources = Resources.choose(device, memory)
-        return self._changed()
+        with self._snapshot_lock:
+            self._resources, self._snapshot = Resources.choose(device, memory), None
+        return self
 
-    def add(self, images: Images, *, keys: Sequence[str] | None = None, strict: bool = False) -> "Index":
-        """Append pictures. Of files already indexed, only changed ones are read; they keep their rows."""
-        collection, settings, catalog = self._collection, self.settings, self._collection.catalog
-        naming: dict[str, Any] = {"keys": keys, "taken": catalog.pictures, "first_number": len(catalog.pictures)}
-        listed = items_of(
-            images, collection.roots, banded=bool(settings.rules.bands), reattach=reattacher(collection), **naming
-        )
-        items: Iterable[Item] = (item for item in listed if not catalog.is_current(item.name, item.stamp))
-        if _is_resident(images):
-            items = list(items)
-        items = settle_ranges(items, settings, ranges := dict(collection.manifest.ranges))
-        if isinstance(images, np.ndarray | Tensor) and images.ndim == 4:
-            items = Stacked(items, images)
-        chunks = list(checked_chunks(items, settings, ranges, collection.roots, self._resources, strict=strict))
-        collection.manifest.ranges, epoch = ranges, collection.next_epoch()
-        for chunk in chunks:
-            collection.record(catalog.addition(chunk, epoch), chunk.features)
-        return self._changed()
+    def add(
+        self,
+        images: Images,
+        *,
+        keys: Sequence[str] | None = None,
+        strict: bool = False,
+        workers: int | None = None,
+        value_range: Range | None = None,
+    ) -> "Index":
+        """Append pictures, as `build` takes them. Of files already indexed, only changed ones are read.
+
+        `value_range` states the black and white of these pictures, if they are not in the index's range.
+        If an error is raised, nothing is added.
+        """
+        how: dict[str, Any] = {"strict": strict, "workers": workers, "value_range": value_range}
+        with self._changing() as collection, closing(Adding(collection, self._resources, **how)) as job:
+            collection.begin_epoch()
+            job.run(job.listings(images, keys))
+            job.tidy(prune=False)
+        return self
 
     def remove(self, keys: str | Iterable[str]) -> "Index":
-        """Drop rows. In a tiled index, a key without #top,left stands for all of a picture's tiles."""
-        self._collection.record(self._collection.catalog.removal([keys] if isinstance(keys, str) else keys), {})
-        return self._changed()
+        """Drop rows. A file's or a page's name stands for all its rows. Raises UsageError for an unknown key."""
+        with self._changing() as collection:
+            drop_keys(collection, keys)
+        return self
 
     def merge(self, other: "Index") -> "Index":
-        """Append the rows of an index with the same settings."""
-        merge(self._collection, other._collection)
-        return self._changed()
+        """Append the rows of an index with the same settings. Raises StoreError if they cannot be merged."""
+        with other._snapshot_lock:
+            theirs = other._collection.copy()
+        with self._changing() as collection:
+            merge(collection, theirs)
+        return self
 
     def relocate(self, source: str, folder: PathLike) -> None:
-        """Say where a source's files are now."""
-        self._collection.roots.relocate(source, folder)
+        """Say where the files of the source with that label are now."""
+        with self._changing() as collection:
+            collection.roots.relocate(source, folder)
 
     def search(
         self,
@@ -198,28 +261,22 @@ class Index:
         radius: float | None = None,
         shortlist: int | None = None,
         rerank: str | None = None,
+        value_range: Range | None = None,
+        workers: int | None = None,
     ) -> Hits:
-        """The k nearest rows (16 by default) for each query, or all within `radius`.
+        """The k nearest rows (16 by default) for each of Q queries, or all within `radius`.
 
         Against a tiled index, a larger query is cut into tiles and is as near as the nearest of them.
+        `shortlist` scores only that many candidates exactly, and `rerank` may be "diffusion".
+        Raises ImageError for a query that cannot be used.
         """
-        request, engine = Request.checked(k, radius, shortlist, rerank), self.engine
-        roots, kept = Roots(self.sources), dict[str, Item]()
-
-        def noting(items: Iterable[Item]) -> Iterator[Item]:
-            for item in items:
-                if item.path or len(kept) < _KEPT_QUERIES:
-                    kept[item.name] = item
-                yield item
-
-        items = noting(items_of(queries, roots, banded=bool(self.settings.rules.bands), in_order=True))
-        ranges = self._collection.manifest.ranges
-        chunks = list(checked_chunks(items, self.settings, ranges, roots, self._resources, strict=True, query=True))
-        pictures = [picture for chunk in chunks for picture in chunk.pictures]
-        require(pictures, "there are no pictures among the queries")
-        features = self._collection.project(join([chunk.features for chunk in chunks]))
-        result = engine.search(features, [len(picture.tiles) for picture in pictures], request)
-        return self._hits(result, [picture.name for picture in pictures], kept)
+        request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
+        for query in queries if isinstance(queries, list | tuple) else [queries]:
+            is_key = isinstance(query, str) and not os.path.lexists(query) and now.keys.find([query])[0] >= 0
+            require(not is_key, f"{query} is a key and not a file; search for it with --key, or search_keys")
+        found = describe_queries(queries, now.collection, self._resources, value_range, workers=workers)
+        with true_float32():
+            return Hits(*now.engine.search(found.features, found.sizes, request), now.shown_queries(found), now.shown)
 
     def search_keys(
         self,
@@ -230,16 +287,12 @@ class Index:
         shortlist: int | None = None,
         rerank: str | None = None,
     ) -> Hits:
-        """Search with rows of the index itself, whose files need not be at hand."""
-        request = Request.checked(k, radius, shortlist, rerank)
-        keys = [keys] if isinstance(keys, str) else list(keys)
-        wanted = set(keys)
-        row_of = {key: row for row, key in enumerate(self.keys) if key in wanted}
-        for key in keys:
-            hint = "; add a tile's corner, as in #0,0" * (key in self._collection.catalog.pictures)
-            require(key in row_of, f"key {key!r} is not in the index{hint}")
-        rows = torch.tensor([row_of[key] for key in keys], dtype=torch.int64)
-        return self._hits(self.engine.search(take(self.features, rows), [1] * len(rows), request), keys)
+        """`search` with rows of the index itself, whose files need not be at hand."""
+        request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
+        rows = now.keys.rows([keys] if isinstance(keys, str) else list(keys))
+        with true_float32():
+            result = now.engine.search(now.engine.features.take(rows), [1] * len(rows), request)
+        return Hits(*result, now.shown.subset(rows), now.shown)
 
     def knn(
         self,
@@ -250,45 +303,37 @@ class Index:
         rerank: str | None = None,
     ) -> Hits:
         """The neighbours of every row, itself left out. The matrix is never held."""
-        request = Request.checked(k, radius, shortlist, rerank)
-        return self._hits(self.engine.knn(request), self.keys)
+        request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
+        with true_float32():
+            return Hits(*now.engine.knn(request), now.shown, now.shown, leaves_self_out=True)
 
-    def _hits(self, result: Result, queries: list[str], items: dict[str, Item] | None = None) -> Hits:
-        shared = (self._collection.roots, self.settings.rules, self._collection.manifest.ranges, self._resources.memory)
-        album = Album(*shared, self._collection.catalog.tiled)
-        return Hits(*result, queries, self.keys, album if items is None else Album(*shared, False, items), album)
-
-    def _scorer(self, other: "Index | None") -> Scorer:
-        if other is None or other is self:
-            return self.engine.scorer()
-        free = ("tile", "max_side", "value_range", "bands", "max_area")
-        if difference := self.settings.difference(other.settings, ignoring=free):
-            raise UsageError(f"the indexes cannot be compared: the first has {difference}")
-        engine, resources = self.engine, self._resources
-        if self._collection.fit:
-            columns = other._collection.features_for(self._collection, other._order[1], resources)
-        else:
-            columns = other.features
-        return engine.scorer_to(FeatureTable.of(columns))
+    def _with(self, other: "Index | None") -> tuple[Snapshot, Snapshot]:
+        now = self.snapshot()
+        return now, now if other is None or other is self else other.snapshot()
 
     def pairwise(self, other: "Index | None" = None) -> Tensor:
         """The (N, N) matrix of distances, or (N, M) to another index's rows."""
-        return matrix(self._scorer(other))
+        now, columns = self._with(other)
+        with true_float32():
+            return matrix(now.scorer_to(columns))
 
     def pairwise_blocks(self, other: "Index | None" = None) -> Iterator[tuple[slice, slice, Tensor]]:
         """The same matrix as (rows, columns, block), each entry once, within the memory budget."""
-        return blocks(self._scorer(other))
+        now, columns = self._with(other)
+        parts = blocks(now.scorer_to(columns))
+        return iter(true_float32()(lambda: next(parts, None)), None)
 
     def write_pairwise(self, path: PathLike, other: "Index | None" = None, *, team: Team | None = None) -> None:
         """Stream the matrix to FILE.npy and its keys to FILE.keys.json. An interrupted call resumes."""
-        output, scorer = Path(path), self._scorer(other)
+        output, (now, columns) = Path(path), self._with(other)
         require(output.suffix.lower() == ".npy", f"{path} must end in .npy")
 
         def write_keys() -> None:
             with atomic(output.with_suffix(".keys.json"), text=True) as file:
-                json.dump({"rows": self.keys, "columns": (self if other is None else other).keys}, file, indent=0)
+                json.dump({"rows": now.key_list, "columns": columns.key_list}, file, indent=0)
 
-        outputs.write_matrix(scorer, output, team or Team(), write_keys)
+        with true_float32():
+            outputs.write_matrix(now.scorer_to(columns), output, team or Team(), write_keys)
 
     def write_knn(
         self,
@@ -302,27 +347,22 @@ class Index:
     ) -> Hits | None:
         """`knn`, saved to FILE.npz or FILE.csv. An interrupted call resumes. Only a team's first rank gets hits."""
         graph_format(path)
-        request, team = Request.checked(k, radius, shortlist, rerank), team or Team()
+        request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
         hits = None
 
-        def finish(found: Result) -> None:
+        def finish(result: Result) -> None:
             nonlocal hits
-            hits = self._hits(found, self.keys)
+            hits = Hits(*result, now.shown, now.shown, leaves_self_out=True)
             hits.save(path)
 
-        outputs.write_knn(self.engine, request, Path(path), team, finish)
+        with true_float32():
+            outputs.write_knn(now.engine, request, Path(path), team or Team(), finish)
         return hits
 
     def export(self, path: PathLike) -> None:
-        """Write `keys` and each feature as plain arrays in FILE.npz."""
+        """Write `keys` (N,) and each feature (N, ...) as plain arrays in FILE.npz."""
         require(Path(path).suffix.lower() == ".npz", f"{path} must end in .npz")
-        arrays: dict[str, Any] = {name: value.cpu().numpy() for name, value in self.features.items()}
+        now = self.snapshot()
+        arrays: dict[str, Any] = {name: value.cpu().numpy() for name, value in now.whole_features.items()}
         with atomic(path) as file:
-            np.savez(file, keys=np.array(self.keys, dtype=str), **arrays)
-
-
-def _is_resident(images: Images) -> bool:
-    """Whether listing all the images first reads none of them."""
-    if isinstance(images, list | tuple):
-        return all(map(_is_resident, images))
-    return isinstance(images, str | Path | np.ndarray | Tensor | Image)
+            np.savez(file, keys=np.array(now.key_list, dtype=str), **arrays)

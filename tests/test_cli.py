@@ -175,7 +175,7 @@ def test_thumbnails_are_cropped_tiles_and_deep_pictures_are_visible(tmp_path):
     Image.fromarray(picture * np.uint16(16)).save(tmp_path / "a.png")
     index = Index.build(tmp_path, "weibull", tile=32)
     hits = index.search(torch.tensor(picture), 2)
-    (thumbnail,) = hits.hit_album.thumbnails([index.keys[2]], 128).values()
+    (thumbnail,) = hits.shown_rows.thumbnails(np.array([2]), 128)
     assert abs(np.asarray(thumbnail)[..., 0] - picture[32:, :32].astype(int)).max() <= 1
     assert hits._repr_html_().count("<img") == 3
     (tmp_path / "a.png").unlink()

@@ -16,11 +16,13 @@ from PIL import Image, ImageOps
 import gpuret
 from gpuret import Index
 from gpuret.ingest import decoders as decoding
-from gpuret.ingest.listing import Item
-from gpuret.ingest.pixels import to_levels, with_channels
-from gpuret.ingest.reading import read
+from gpuret.ingest.ranges import ValueRanges
+from gpuret.ingest.reader import Reader
 from gpuret.ingest.rules import Rules
+from gpuret.jobs.queries import describe
 from gpuret.methods import METHODS
+from gpuret.methods.base import Extractor
+from gpuret.runtime.device import Resources
 from tests.pictures import assert_close, assert_same_index, texture, textures, write_folder
 
 RGB = texture(1, height=48, width=64)
@@ -29,12 +31,17 @@ DEEP = RGB.astype(np.uint16) * 256 + texture(2, height=48, width=64)
 OPAQUE = np.dstack([RGB, np.full_like(GRAY, 255)])
 
 
+class Pixels(Extractor):
+    min_side = 1
+
+    def extract(self, pixels):
+        return {"pixels": pixels[:, 0]}
+
+
 def levels(path, **rules):
     """The (H, W, 3) gray levels that methods would see."""
-    for loaded in read([Item("x", str(path))], Rules(**rules), {}, 1 << 30):
-        assert loaded.problem is None
-        pixels = to_levels([loaded.raster.pixels[:, :]], loaded.encoding, torch.device("cpu"))
-    return with_channels(pixels, False)[0].permute(1, 2, 0)
+    found = describe(path, Pixels(), Rules(**rules), ValueRanges(), Resources.choose("cpu"))
+    return found.features["pixels"][0].permute(1, 2, 0)
 
 
 def saver(pixels, mode=None, **options):
@@ -275,7 +282,7 @@ def test_bad_files_are_skipped_with_reasons_and_shift_no_key(folder, tmp_path):
 
 
 def test_a_file_that_vanishes_after_listing_is_skipped(folder, monkeypatch):
-    monkeypatch.setattr("gpuret.index.settle_ranges", lambda items, *_: (folder / "kind0" / "1.png").unlink() or items)
+    monkeypatch.setattr(Reader, "weigh", lambda *_: (folder / "kind0" / "1.png").unlink())
     index = Index.build(folder, "weibull")
     assert len(index) == 11 and list(index.skipped.values()) == ["No such file or directory"]
 

@@ -145,9 +145,7 @@ def test_signature_is_sound_for_very_few_pictures(count):
     assert hits.distances[0] < 1e-3 < hits.distances[1] < hits.distances[2]
 
 
-@pytest.mark.parametrize("large", [False, True])
-def test_signature_recalibrates_from_stored_statistics(large, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuret.store.collection.KEEP_FEATURES_BYTES", 0 if large else 1 << 30)
+def test_signature_recalibrates_from_stored_statistics(tmp_path):
     pictures = textures(6, 5)
     Index.build(pictures[:5], "signature").save(tmp_path / "i")
     for start in range(5, 30, 5):
@@ -156,7 +154,7 @@ def test_signature_recalibrates_from_stored_statistics(large, tmp_path, monkeypa
     Index.load(tmp_path / "i").add(pictures[0]).save(tmp_path / "i")  # too small a change to recalibrate
     with mock.patch.object(gpuret.Signature, "project", autospec=True, side_effect=gpuret.Signature.project) as project:
         assert Index.load(tmp_path / "i").pairwise()[0, 30] < 1e-4
-    assert project.call_count == (1 if large else 7)
+    assert project.call_count == 1
 
 
 def test_a_second_index_is_projected_by_the_firsts_calibration():

@@ -124,8 +124,8 @@ def test_loading_refuses_other_versions_links_and_outside_paths(stored, tmp_path
     Folder(copy).commit(manifest)
     with pytest.raises(StoreError, match=r"manifest\.json is damaged"):
         Index.load(copy)
-    (copy / "manifest.json").write_text('{"format": "gpuret-index", "version": 2}')
-    with pytest.raises(StoreError, match=r"manifest\.json has format version 2.*upgrade"):
+    (copy / "manifest.json").write_text('{"format": "gpuret-index", "version": 3}')
+    with pytest.raises(StoreError, match=r"manifest\.json has format version 3.*upgrade"):
         Index.load(copy)
     os.truncate(copy / "manifest.json", 1 << 36)
     with pytest.raises(StoreError, match="limit"):
@@ -191,7 +191,7 @@ def test_running_again_reads_only_new_and_changed_files(folder, tmp_path):
     assert (done.indexed, done.unchanged, len(done.skipped)) == (2, 9, 1)
     assert index.keys == [*keys[:-1], "pictures/a.png"] and index.search(texture(7), 1).indices.item() == 1
     (folder / "kind2" / "3.png").unlink()
-    assert index_into(path, folder, prune=True) == gpuret.jobs.indexing.Summary(11, 0, 11, {})
+    assert index_into(path, folder, prune=True) == gpuret.jobs.indexing.Summary(11, 0, 11, {}, pruned=1)
 
 
 def test_a_file_that_was_out_of_reach_keeps_its_rows(folder, tmp_path):
@@ -231,20 +231,20 @@ def test_a_second_writer_is_told_and_a_reader_sees_a_whole_state(folder, tmp_pat
         with pytest.raises(StoreError, match="another process"):
             index_into(tmp_path / "i", folder)
         assert len(Index.load(tmp_path / "i")) == 12
-    tensors = Folder.tensors
+    mapped = Folder.map
 
     def rewritten_meanwhile(self, blob):
         monkeypatch.undo()
-        Index.build(POOL, "weibull").save(tmp_path / "i")
-        return tensors(self, blob)
+        Index.build(POOL, "weibull").save(tmp_path / "i", overwrite=True)
+        return mapped(self, blob)
 
-    monkeypatch.setattr(Folder, "tensors", rewritten_meanwhile)
+    monkeypatch.setattr(Folder, "map", rewritten_meanwhile)
     assert len(Index.load(tmp_path / "i")) == 8
 
 
 @pytest.mark.parametrize("method", ["weibull", "signature"])
 def test_a_disk_that_fills_at_any_write_loses_nothing(method, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuret.jobs.pipeline._CHUNK_BYTES", 1)
+    monkeypatch.setattr("gpuret.jobs.extraction.CHUNK_BYTES", 1)
     clean, fsync = Index.build(folder, method), os.fsync
     for allowed in range(0, 40, 3):
         left = iter(range(allowed))
@@ -268,7 +268,7 @@ def test_the_same_command_finishes_a_killed_job(moments, tmp_path):
     folder = write_folder(tmp_path / "pictures", 6, 20, height=96, width=96)
     (folder / "kind3" / "bad.png").touch()
     program = (
-        "import gpuret.cli, gpuret.jobs.pipeline as p; p._CHUNK_BYTES = 20_000; print(flush=True); gpuret.cli.main()"
+        "import gpuret.cli, gpuret.jobs.extraction as e; e.CHUNK_BYTES = 20_000; print(flush=True); gpuret.cli.main()"
     )
 
     def start(path):

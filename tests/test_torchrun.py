@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import gpuret.jobs.pipeline
+import gpuret.jobs.extraction
 import gpuret.runtime.ranks
 from gpuret import Index
+from gpuret.ingest.parcels import Packer
 from tests.pictures import assert_close, assert_same_index, write_folder
 
 # Runs several commands in one launch, since starting ranks takes longer than the work. The rank named in
@@ -20,11 +21,11 @@ PROGRAM = """
 import json, os, signal, sys
 from contextlib import nullcontext
 from pathlib import Path
-import gpuret.cli, gpuret.cli.commands, gpuret.jobs.pipeline, gpuret.jobs.outputs
+import gpuret.cli, gpuret.cli.commands, gpuret.jobs.extraction, gpuret.jobs.outputs
 from gpuret.search.scoring import Scorer
 from gpuret.store.folder import Folder
 
-gpuret.jobs.pipeline._CHUNK_BYTES = 1
+gpuret.jobs.extraction.CHUNK_BYTES = 1
 gpuret.jobs.outputs.CHECKPOINT_SECONDS = gpuret.jobs.outputs.CHECKPOINT_RATIO = -1
 
 def dying(function, calls):
@@ -110,10 +111,8 @@ def test_a_rank_claims_little_more_than_it_has_done(expected, monkeypatch):
     claimed, seen, team = [], [], gpuret.runtime.ranks.Team()
     team.size, team.wait, team.broadcast_from_first = 2, lambda: None, lambda decision: decision()
     team.claim_work = lambda count: (claimed.append(lot) or lot for lot in range(count))
-    add = gpuret.jobs.pipeline.Batcher.add
-    monkeypatch.setattr(
-        gpuret.jobs.pipeline.Batcher, "add", lambda *arguments: seen.append(len(claimed)) or add(*arguments)
-    )
+    add = Packer.add
+    monkeypatch.setattr(Packer, "add", lambda *arguments: seen.append(len(claimed)) or add(*arguments))
     gpuret.index_into("i", "pictures", method="weibull", team=team)
     assert len(seen) == 60 and all(lots <= done + 3 for done, lots in enumerate(seen))
 

@@ -12,20 +12,19 @@ from typing import Any
 import torch
 
 from gpuret import __version__
-from gpuret.cli.printing import print_figures, print_hits, print_table
+from gpuret.cli.printing import print_figures, print_hits, print_table, visible
 from gpuret.index import Index
 from gpuret.ingest.rules import Rules
-from gpuret.jobs.indexing import editing, index_into, skipped_paths
+from gpuret.jobs import upkeep
+from gpuret.jobs.indexing import Summary, index_into
 from gpuret.kernels import kernel_name
 from gpuret.runtime.device import resolve_device
-from gpuret.runtime.errors import GpuretError, require
+from gpuret.runtime.errors import GpuretError, StoreError, require
 from gpuret.runtime.files import atomic, check_writable
 from gpuret.runtime.progress import log, size_text
 from gpuret.runtime.ranks import launched_team
 from gpuret.search.matrix import matrix
-from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
-from gpuret.store.merging import merge as merge_collections
 
 
 def dispatch(args: Namespace) -> None:
@@ -74,11 +73,24 @@ def _request(args: Namespace) -> dict[str, Any]:
 def index(args: Namespace) -> None:
     began = time.monotonic()
     with launched_team() as team:
-        options = {"strict": args.strict, "prune": args.prune, **_settings(args), **_resources(args)}
-        if done := index_into(args.output, args.sources, team=team, **options):
-            hint = f" (gpuret info {args.output} lists them)" * bool(done.skipped)
-            counts = f"{done.indexed:,} files indexed, {done.unchanged:,} unchanged, {len(done.skipped):,} skipped"
-            log.info("%s: %s rows; %s%s; %.1f s", args.output, f"{done.rows:,}", counts, hint, time.monotonic() - began)
+        options = {"strict": args.strict, "prune": args.prune, "workers": args.workers}
+        if done := index_into(args.output, args.sources, team=team, **options, **_settings(args), **_resources(args)):
+            log.info("%s: %s; %.1f s", args.output, _summary_text(done, args), time.monotonic() - began)
+
+
+def _summary_text(done: Summary, args: Namespace) -> str:
+    text = f"{done.rows:,} rows; {done.indexed:,} files indexed, {done.unchanged:,} unchanged"
+    text += f", {len(done.skipped):,} skipped"
+    if done.skipped:
+        text += f" (gpuret info {args.output} lists them)"
+    if args.prune:
+        text += f", {done.pruned:,} pruned"
+    if done.left_out:
+        text += f"; {done.left_out:,} tiles or pages left out as mostly missing or too small"
+    if done.passed_over:
+        counts = [f"{count:,} {suffix or 'without a suffix'}" for suffix, count in done.passed_over.items()]
+        text += f"; passed over {', '.join(counts[:12])}" + (" and others" if len(counts) > 12 else "")
+    return text
 
 
 def search(args: Namespace) -> None:
@@ -86,7 +98,10 @@ def search(args: Namespace) -> None:
     if args.html:
         check_writable(Path(args.html))
     loaded = _load(args)
-    hits = loaded.search_keys(args.key, **_request(args)) if args.key else loaded.search(args.queries, **_request(args))
+    if args.key:
+        hits = loaded.search_keys(args.key, **_request(args))
+    else:
+        hits = loaded.search(args.queries, value_range=args.value_range, workers=args.workers, **_request(args))
     if args.html:
         hits.save_html(args.html)
     print_hits(hits, args.format)
@@ -141,40 +156,28 @@ def heatmap(args: Namespace) -> None:
 
 
 def remove(args: Namespace) -> None:
-    with editing(args.index) as collection:
-        collection.record(change := collection.catalog.removal(args.keys), {})
-    log.info("%s: %d rows removed, %d left", args.index, len(change.removed), collection.catalog.rows)
-
-
-def _opened(path: str) -> Collection:
-    folder = Folder(path)
-    return folder.consistently(lambda manifest: Collection.open(folder, manifest))
+    log.info("%s: %d rows removed, %d left", args.index, *upkeep.remove(args.index, args.keys))
 
 
 def merge(args: Namespace) -> None:
-    def absorb(collection: Collection) -> None:
-        for other in args.others:
-            merge_collections(collection, _opened(other))
-
-    if args.output:
-        require(not Folder(args.output).exists(), f"{args.output} is already an index; choose a new folder")
-        absorb(collection := _opened(args.index))
-        collection.save(args.output)
-    else:
-        with editing(args.index) as collection:
-            absorb(collection)
-    log.info("%s: %d rows", args.output or args.index, collection.catalog.rows)
+    log.info("%s: %d rows", args.output or args.index, upkeep.merge(args.index, args.others, args.output))
 
 
 def compact(args: Namespace) -> None:
-    with editing(args.index, compact=True) as collection:
-        pass
-    log.info("%s: %d rows in %d shards", args.index, collection.catalog.rows, len(collection.manifest.shards))
+    log.info("%s: %d rows in %d shards", args.index, *upkeep.compact(args.index))
 
 
 def relocate(args: Namespace) -> None:
-    with editing(args.index) as collection:
-        collection.roots.relocate(args.source, args.folder)
+    upkeep.relocate(args.index, args.source, args.folder)
+
+
+def verify(args: Namespace) -> None:
+    problems = upkeep.verify(args.index)
+    for problem in problems:
+        print(visible(problem))
+    if problems:
+        raise StoreError(f"{args.index} is damaged; the same gpuret index command redoes only what was lost")
+    log.info("%s: every file is as it was written", args.index)
 
 
 def export(args: Namespace) -> None:
@@ -185,7 +188,7 @@ def tune(args: Namespace) -> None:
     from gpuret.evaluation import tuning
 
     check_writable(Path(args.output))
-    effort = {"generations": args.generations, "held_out": args.held_out}
+    effort = {"generations": args.generations, "held_out": args.held_out, "workers": args.workers}
     result = tuning.tune(args.sources, labels=args.labels, **effort, **_settings(args), **_resources(args))
     with atomic(args.output, text=True) as file:
         json.dump(result.as_dict(), file, indent=1)
@@ -220,21 +223,7 @@ def demo(args: Namespace) -> None:
 
 
 def info(args: Namespace) -> None:
-    print_table(_index_facts(_opened(args.index)) if args.index else _machine_facts(), "<<")
-
-
-def _index_facts(collection: Collection) -> list[tuple[str, object]]:
-    manifest, catalog = collection.manifest, collection.catalog
-    return [
-        ("rows", catalog.rows),
-        ("pictures", len(catalog.pictures)),
-        ("state", "unfinished: run gpuret index again" if manifest.unfinished else "complete"),
-        ("shards", f"{len(manifest.shards)}, {size_text(sum(shard.size for shard in manifest.shards))}"),
-        *((name, f"{value!s:.100}") for name, value in collection.settings.values().items() if value is not None),
-        *((f"{kind} range", f"{low:g}:{high:g}") for kind, (low, high) in manifest.ranges.items()),
-        *((f"source {label}", place) for label, place in manifest.sources.items()),
-        *(("skipped", f"{path}: {reason}") for path, reason in skipped_paths(collection).items()),
-    ]
+    print_table(upkeep.describe_index(args.index) if args.index else _machine_facts(), "<<")
 
 
 def _machine_facts() -> list[tuple[str, object]]:

@@ -48,6 +48,8 @@ def _picture_rules(parser: argparse.ArgumentParser, tiles: bool = True) -> None:
     add = parser.add_argument_group("pictures").add_argument
     if tiles:
         add("--tile", type=int, metavar="N", help="cut each picture into N x N tiles")
+        add("--stride", type=int, metavar="M", help="start a tile every M pixels, and reach the edges")
+        add("--pages", choices=["all", "first"], help="which pages of a TIFF are pictures (all)")
     add("--gray", action="store_const", const=True, help="use luminance only")
     add("--max-side", type=int, metavar="N", help="shrink larger pictures to this longer side")
     add("--range", type=_range, dest="value_range", metavar="LO:HI", help="the values of black and white")
@@ -56,11 +58,23 @@ def _picture_rules(parser: argparse.ArgumentParser, tiles: bool = True) -> None:
     add("--max-pixels", type=int, metavar="N", help="refuse files of more pixels (1073741824)")
 
 
+def _workers(parser: argparse.ArgumentParser) -> None:
+    what = "decoding processes; 0 decodes in this one. By default they follow the cores, and a small job has none"
+    parser.add_argument("--workers", type=int, metavar="N", help=what)
+
+
+def _query_rules(parser: argparse.ArgumentParser) -> None:
+    what = "the queries' values of black and white, if they are not the index's"
+    parser.add_argument("--range", type=_range, dest="value_range", metavar="LO:HI", help=what)
+    _workers(parser)
+
+
 def _sources(parser: argparse.ArgumentParser, methods: str, required: bool = False) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="folders, images, tar archives, or .txt or .csv lists of paths")
+    add("sources", nargs="+", metavar="SOURCE", help="folders, images, archives, or .txt or .csv lists of paths")
     add("--method", metavar="NAME", required=required, help=methods)
     add("--set", type=_option, action="append", default=[], metavar="OPTION=VALUE", help="an option of the method")
+    _workers(parser)
     _picture_rules(parser)
 
 
@@ -109,12 +123,13 @@ def make_parser() -> argparse.ArgumentParser:
     _sources(sub, "copula (default), signature, gaussian-copula, weibull, ggd, mggd, gwc, wc or ewc")
     sub.add_argument("--params", metavar="FILE.json", help="a method and options written by gpuret tune")
     sub.add_argument("--strict", action="store_true", help="fail at the first picture that cannot be used")
-    sub.add_argument("--prune", action="store_true", help="drop the rows of files that no longer exist")
+    sub.add_argument("--prune", action="store_true", help="drop the rows of files that have gone from these sources")
 
     sub = command("search", "find the rows nearest to pictures or to keys")
     sub.add_argument("queries", nargs="*", metavar="QUERY")
     sub.add_argument("--key", action="append", help="search with a row of the index; may be repeated")
     _neighbours(sub, required=False)
+    _query_rules(sub)
     sub.add_argument("--format", choices=["table", "csv", "json"], default="table")
     sub.add_argument("--html", metavar="FILE", help="also write a page of thumbnails")
 
@@ -138,6 +153,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("others", nargs="+", metavar="OTHER_INDEX")
     sub.add_argument("-o", "--output", metavar="NEW_INDEX", help="write here, and leave INDEX as it is")
     command("compact", "rewrite an index without its removed and replaced rows", computes=False)
+    command("verify", "check every file of an index against its checksum", computes=False)
     sub = command("relocate", "say where a source's files are now", computes=False)
     sub.add_argument("source", metavar="SOURCE", help="its label, as gpuret info shows it")
     sub.add_argument("folder", metavar="FOLDER")
@@ -155,6 +171,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("image", metavar="IMAGE")
     sub.add_argument("--level", type=int, default=2, help="the DT-CWT level (2)")
     _picture_rules(sub, tiles=False)
+    _workers(sub)
 
     sub = command(
         "info", "describe an index, or this machine's devices, versions and kernels", index=False, computes=False

@@ -9,11 +9,12 @@ import numpy as np
 from scipy import optimize, stats
 from torch import Tensor
 
-from gpuret.ingest.roots import Roots
+from gpuret.ingest.objects import Images
+from gpuret.ingest.ranges import ValueRanges
 from gpuret.ingest.rules import Rules
-from gpuret.ingest.sources import Images, items_of
-from gpuret.jobs.indexing import checked_chunks
+from gpuret.jobs.queries import describe
 from gpuret.kernels import tables
+from gpuret.methods.base import Extractor
 from gpuret.methods.copula import Copula
 from gpuret.runtime.device import DeviceLike, Resources, true_float32
 from gpuret.runtime.errors import require
@@ -126,30 +127,47 @@ def compare_copulas(z: Tensor, model: Features) -> dict[str, CopulaFit]:
 
 
 @dataclass(frozen=True)
-class _Magnitudes(Copula):
+class _LogMagnitudes(Extractor):
+    """What a copula method fits: `logs`, (B, p, n)."""
+
+    method: Copula
+
+    @property
+    def min_side(self) -> int:
+        return self.method.min_side
+
+    def extract(self, pixels: Tensor) -> Features:
+        return {"logs": self.method.coefficients(pixels)[0]}
+
     def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
-        return {"logs": self.coefficients(stacks[0])[0]}
+        require(len(stacks) == 1, "diagnose takes one picture, and got several")
+        return self.extract(stacks[0])
 
 
 def diagnose(
     image: Images, *, level: int = 2, device: DeviceLike = "auto", memory: int | str | None = None, **rules: Any
 ) -> Diagnosis:
     """Fit the copula method's model to one picture. `rules` are those of `Index.build`, except `tile`."""
-    method = _Magnitudes(levels=(level,), estimator="random", samples=MODEL_SAMPLES)
-    settings, roots = Settings(method, Rules(**given_values(rules))), Roots()
-    items = list(items_of(image, roots, banded=bool(settings.rules.bands)))
-    require(len(items) == 1 and not settings.rules.tile, f"diagnose takes one whole picture, and got {len(items)}")
-    resources = Resources.choose(device, memory)
-    (chunk,) = checked_chunks(items, settings, {}, roots, resources, strict=True)
+    method = Copula(levels=(level,), estimator="random", samples=MODEL_SAMPLES)
+    settings = Settings(method, Rules(**given_values(rules | {"pages": "first"})))
+    require(not settings.rules.tile, "diagnose takes one whole picture, and no tiles")
+    ranges, resources, seen = ValueRanges(settings.rules.value_range), Resources.choose(device, memory), list[int]()
+
+    def only_one(features: Features) -> Features:
+        seen.append(len(features["logs"]))
+        require(sum(seen) == 1, "diagnose takes one picture, and got several")
+        return features
+
+    found = describe(image, _LogMagnitudes(method), settings.rules, ranges, resources, workers=0, convert=only_one)
     with true_float32():
-        logs = chunk.features["logs"].to(resources.device)
+        logs = found.features["logs"]
         model = method.fit(logs)
         z = ((logs - model["scale"].log()[..., None]) * model["shape"][..., None]).float()
         copulas, samples = compare_copulas(z, model), method.distance.draw(model)[0].exp().cpu().numpy()
     uniform = -np.expm1(-np.exp(z[0].double().cpu().numpy()))
     channels = [""] if settings.gray else ["red ", "green ", "blue "]
     return Diagnosis(
-        name=items[0].name,
+        name=found.names[0],
         subbands=[f"{channel}{angle}°" for channel in channels for angle in ORIENTATIONS],
         magnitudes=logs[0].exp().cpu().numpy(),
         samples=samples,

@@ -5,29 +5,35 @@ correlogram for any thresholds on the bins' edges is then four look-ups for each
 """
 
 import math
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from os import PathLike
 from typing import Any
 
 import numpy as np
 import torch
-from cmaes import CMA
 from torch import Tensor
 
 from gpuret.evaluation.labels import labels_for
 from gpuret.evaluation.metrics import Scores, evaluate, query_figures
 from gpuret.index import Index
+from gpuret.ingest.folders import Lister
+from gpuret.ingest.objects import Images
 from gpuret.ingest.roots import Roots
-from gpuret.ingest.sources import Images, items_of
-from gpuret.jobs.pipeline import describe
+from gpuret.ingest.sources import Naming, list_images
+from gpuret.jobs.chunks import Chunk
+from gpuret.jobs.extraction import Extraction
 from gpuret.kernels.correlogram import LEVELS, overlap, ridges
 from gpuret.kernels.weighted_l1 import weighted_l1
 from gpuret.methods import Method
+from gpuret.methods.base import Extractor
 from gpuret.methods.correlogram import Correlogram, flat_centred, frequencies
 from gpuret.runtime.device import DeviceLike, Resources, true_float32
-from gpuret.runtime.errors import require
+from gpuret.runtime.errors import GpuretError, require
 from gpuret.runtime.progress import log, progress
 from gpuret.runtime.tensors import Features, allocate, take
+from gpuret.store.keys import Keys
 from gpuret.store.settings import Settings, given_values
 
 EDGES = tuple(float(f"{0.04 * 1.2**i:.3g}") for i in range(43))
@@ -56,16 +62,15 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class _Histograms(Method):
+class _Histograms(Extractor):
     """Features from which any thresholds' counts can be read: how many values, and pairs, lie below each edge."""
 
-    name = "histograms"
     gray = True
-    of: Any = None
+    of: Correlogram
 
     @property
     def min_side(self) -> int:
-        return int(self.of.min_side)
+        return self.of.min_side
 
     def extract(self, pixels: Tensor) -> Features:
         edges, tables = pixels.new_tensor(EDGES), []
@@ -77,9 +82,6 @@ class _Histograms(Method):
                 cells = (overlap(first, offset)[0] + overlap(bins, offset)[1]).flatten()
                 tables.append(cells.bincount(minlength=len(pixels) * _BINS**2).view(-1, _BINS, _BINS))
         return {"below": torch.stack(tables, 1).cumsum(2).cumsum(3).int()}
-
-    def score(self, a: Features, b: Features) -> Tensor:
-        raise TypeError("histograms are read, not compared")
 
 
 class _Sample:
@@ -103,7 +105,8 @@ class _Sample:
     def fitness(self, edges: np.ndarray, weights: np.ndarray) -> Tensor:
         """Mean average precision, with some weight on the first ten results."""
         figures = query_figures(self.same.gather(1, self.distances(edges, weights).argsort(dim=1, stable=True)))
-        return (figures[:, 3] + 0.25 * figures[:, 1]).mean()
+        _, precision_at_10, _, average_precision, _ = figures.mean(0)
+        return average_precision + 0.25 * precision_at_10
 
 
 class _Space:
@@ -134,6 +137,8 @@ class _Space:
 
 
 def _optimise(sample: _Sample, space: _Space, generations: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    from cmaes import CMA
+
     optimiser = CMA(np.zeros(space.size), sigma=0.5, population_size=POPULATION, seed=seed)
     with progress("tuning", generations, "generations") as bar:
         for _ in range(generations):
@@ -167,6 +172,32 @@ def _at_most(rows: list[int], limit: int) -> list[int]:
     return sorted(np.random.RandomState(0).choice(rows, limit, replace=False).tolist())
 
 
+def _read_again(index: Index, images: Images, extractor: Extractor, rows: list[int], workers: int | None) -> Features:
+    """Some rows of an index under another extractor. Other rows' features are dropped as they come."""
+    now, rules, resources = index.snapshot(), index.settings.rules, index.engine.resources
+    wanted = {key: position for position, key in enumerate(now.keys.take(np.array(rows)))}
+    names = set(now.table.take(np.sort(rows)).names.strings())
+    out: Features = {}
+
+    def keep(chunk: Chunk) -> None:
+        positions = torch.tensor(
+            [wanted.pop(key, -1) for key in Keys(chunk.table(bool(rules.tile)))], dtype=torch.int64
+        )
+        if not out:
+            out.update(allocate(chunk.features, len(rows), resources.device))
+        for name, value in take(chunk.features, (positions >= 0).nonzero()[:, 0]).items():
+            out[name][positions[positions >= 0]] = value
+
+    ranges = replace(now.collection.value_ranges(), sampled=True)
+    with closing(Extraction(extractor, rules, ranges, resources, workers)) as job:
+        listings = list_images(images, Lister(Roots(), job.reader), Naming(), bool(rules.bands), in_order=False)
+        job.run(
+            (one[[i for i, name in enumerate(one.names) if name in names]] for one in listings), keep, on_device=True
+        )
+    require(not wanted, "the images changed during tuning, or came from an iterator; give paths or a list")
+    return out
+
+
 def tune(
     images: Images,
     labels: Any,
@@ -178,6 +209,7 @@ def tune(
     seed: int = 0,
     device: DeviceLike = "auto",
     memory: int | str | None = None,
+    workers: int | None = None,
     **rules: Any,
 ) -> Tuning:
     """Tune `gwc`, `ewc` or `wc`, starting from the options given.
@@ -185,6 +217,8 @@ def tune(
     `labels` is "source", "folder", a CSV file, or a class for each row. A third of the pictures are kept
     back for the report, unless `held_out` gives others. The images are read twice, so not from an iterator.
     """
+    if not find_spec("cmaes"):
+        raise GpuretError('tuning needs the cmaes package; install it, or gpuret with pip install ".[tune]"')
     settings = Settings.from_values(given_values(rules | {"method": method}))
     start, resources = settings.method, Resources.choose(device, memory)
     require(isinstance(start, Correlogram), f"{start.name} has nothing to tune; use gwc, ewc or wc")
@@ -195,27 +229,12 @@ def tune(
     limit = min(MAX_ROWS, max(32, resources.memory // (3 * row_bytes)))
 
     def labelled(source: Images, classes: Any) -> tuple[Index, list[Any]]:
-        index = Index.build(source, start, **options)
+        index = Index.build(source, start, workers=workers, **options)
         found = (
             labels_for(index, classes) if isinstance(classes, str | PathLike) else list(np.asarray(classes).tolist())
         )
         require(len(found) == len(index), f"there are {len(found)} labels for {len(index)} rows")
         return index, found
-
-    def reread(index: Index, source: Images, how: Method, rows: list[int]) -> Features:
-        """Some rows of an index again, under another method. Other rows' features are dropped as they come."""
-        wanted, names = ({index.keys[row]: i for i, row in enumerate(rows)}, set(map(index.pictures.__getitem__, rows)))
-        items = (item for item in items_of(source, Roots(), banded=bool(settings.rules.bands)) if item.name in names)
-        out: Features = {}
-        for chunk in describe(items, replace(settings, method=how), index.ranges, resources):
-            keys = [picture.name + tile for picture in chunk.pictures for tile in picture.tiles]
-            out = out or allocate(chunk.features, len(rows), resources.device)
-            for row, key in enumerate(keys):
-                for name in out if key in wanted else ():
-                    out[name][wanted[key]] = chunk.features[name][row]
-                wanted.pop(key, None)
-        require(not wanted, "the images changed during tuning, or came from an iterator; give paths or a list")
-        return out
 
     index, classes = labelled(images, labels)
     if held_out is None:
@@ -228,12 +247,12 @@ def tune(
     enough = all(1 < len(set(part)) < len(part) for part in parts)
     require(enough, "tuning needs two classes with several pictures each, both to fit and to hold out; label more")
     with true_float32():
-        below = reread(index, images, _Histograms(start), rows)["below"]
+        below = _read_again(index, images, _Histograms(start), rows, workers)["below"]
         edges, weights = _optimise(_Sample(start, below, parts[0]), _Space(start), generations, seed)
         del below
         thresholds = tuple(EDGES[edge] for edge in edges.ravel())
         tuned = replace(start, thresholds=thresholds, weights=tuple(float(f"{w:.4g}") for w in weights))
         features = take(test.features, torch.tensor(test_rows))
         before = evaluate(start.distance.score(features, features), parts[1])
-        features = reread(test, images if held_out is None else held_out, tuned, test_rows)
+        features = _read_again(test, images if held_out is None else held_out, tuned, test_rows, workers)
         return Tuning(tuned, before, evaluate(tuned.distance.score(features, features), parts[1]), len(rows))

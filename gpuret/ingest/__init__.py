@@ -1,1 +1,1 @@
-"""Files and arrays -> pixels: listing, decoding, and cutting into pieces."""
+"""Sources -> batches of pixels: listing, decoding in worker processes, cutting, and the copy to the device."""

@@ -82,3 +82,6 @@ class MemberReader:
         if self._archive:
             self._archive.close()
         self._path = self._archive = None
+
+
+JUNK_FOLDERS = ("__macosx", "@eadir")

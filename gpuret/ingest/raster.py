@@ -1,5 +1,6 @@
 """A decoded picture at its own depth, before anything is scaled or cut."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,19 @@ STRIP_PIXELS = 1 << 21
 
 Array = Any
 """A NumPy array or a torch tensor. Worker processes import this package, so it never imports torch for them."""
+
+
+def array_module(x: Array) -> Any:
+    """`numpy` or `torch`, whichever `x` belongs to."""
+    return np if isinstance(x, np.ndarray) else sys.modules["torch"]
+
+
+def to_numpy(x: Array) -> np.ndarray:
+    """The same values on the host, without a copy where they already are."""
+    if isinstance(x, np.ndarray):
+        return x
+    narrow_float = x.is_floating_point() and x.itemsize < 4  # NumPy lacks most of these types
+    return (x.float() if narrow_float else x).numpy(force=True)
 
 
 @dataclass
@@ -36,9 +50,19 @@ class Raster:
             return "fixed"
         return "float" if "float" in str(dtype) or getattr(dtype, "kind", "") == "f" else "integer"
 
+    @property
+    def may_have_gaps(self) -> bool:
+        """Whether any of its pixels could be missing."""
+        return bool(self.no_data) or self.kind != "fixed"
+
     def region(self, rows: slice, columns: slice) -> Array:
         """Part of every picture, (B, h, w, C)."""
         return self.pixels[:, rows, columns] if len(self.pixels.shape) == 4 else self.pixels[rows, columns][None]
+
+
+def array_raster(pixels: Array) -> Raster:
+    """An array or tensor (H, W, C) or (B, H, W, C) as a raster. With 2 or 4 channels, the last is alpha."""
+    return Raster(pixels, pixels.shape[-1] in (2, 4), 1.0 if pixels.dtype == array_module(pixels).bool else None)
 
 
 def upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:

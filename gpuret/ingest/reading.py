@@ -1,187 +1,176 @@
-"""Items -> rasters, decoded by a pool of threads that runs ahead of the consumer within a budget."""
+"""A run of pictures -> parcels. Worker processes and the calling process both read by this one function."""
 
-import io
-import os
-import tarfile
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import BinaryIO
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
 
-import torch
+import numpy as np
 
-from gpuret.ingest.decoders import Opened, open_image
-from gpuret.ingest.listing import ARCHIVE_ERRORS, Item, digest, item_at
-from gpuret.ingest.pixels import Encoding, Raster, encoding_of, shrink
-from gpuret.ingest.raster import pick_bands
-from gpuret.ingest.rules import Range, Rules
-from gpuret.ingest.sources import as_raster
+from gpuret.ingest.archives import MemberReader
+from gpuret.ingest.decoders import Opened
+from gpuret.ingest.listing import Listing
+from gpuret.ingest.missing import might_be_missing
+from gpuret.ingest.opening import Source, open_source, reason_for
+from gpuret.ingest.parcels import Allocate, Packer, Parcel
+from gpuret.ingest.pixels import Encoding
+from gpuret.ingest.ranges import RangesNeeded, ValueRanges
+from gpuret.ingest.raster import Raster, array_raster, pick_bands
+from gpuret.ingest.rules import Box, Rules
+from gpuret.ingest.shrinking import shrink
+from gpuret.ingest.tiling import Piece, cut, without_gaps
 from gpuret.runtime.errors import ImageError
 
-DIGEST_BYTES = 1 << 16
-MAX_MEMBER_BYTES = 1 << 31
-_SMALL_FILE = 1 << 20
-LOOKAHEAD = 128  # files: enough to decode the next batch while this one is on the device
+_STREAMED_BYTES = 64 << 20
+_MOSTLY_MISSING = "most of its pixels are missing: NaN, infinite or no-data values"
 
 
-@dataclass
-class Loaded:
-    """An item on its way to pixels. It ends with `raster` and `encoding`, or with `problem`."""
+@dataclass(frozen=True)
+class ReadPlan:
+    """How a job wants its pictures read."""
 
-    item: Item
-    problem: str | None = None
-    file: BinaryIO | None = None
-    opened: Opened | None = None
-    size: int = 0
-    digest: int = 0
-    raster: Raster | None = None
-    encoding: Encoding = Encoding(0.0, 255.0, None)  # noqa: RUF009
+    rules: Rules
+    ranges: ValueRanges
+    min_side: int
+    parcel_pixels: int = 1 << 19
+    parcel_bytes: int = 1 << 62
+    as_floats: bool = False
+    """See `Packer`."""
+    box: Box | None = None
+    """The part of each picture to use, in its pixels before shrinking."""
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
+
+class Host:
+    """What reading asks of the process that it runs in. This one serves the calling process."""
+
+    def __init__(self) -> None:
+        self.members = MemberReader()
+
+    def memory_for_parcel(self) -> Allocate:
+        """Called once for each parcel that has pixels."""
+        return np.empty
+
+    def begin(self, number: int) -> None:
+        """Called before each picture is opened."""
+
+    def room_to_decode(self, size: int) -> AbstractContextManager[object]:
+        """Held while a picture that takes `size` bytes is decoded and cut."""
+        return nullcontext()
+
+
+def read_run(run: Listing, plan: ReadPlan, host: Host, enough_pixels: float = math.inf) -> Iterator[Parcel]:
+    """Read pictures in order. The last parcel says so, and comes early once `enough_pixels` have been read."""
+    packer = Packer(plan.parcel_pixels, plan.parcel_bytes, plan.as_floats)
+    facts = run.facts.copy()
+    numbers, stamps, digests = (facts[name].tolist() for name in ("number", "stamp", "digest"))
+    reasons: list[str | None] = [None] * len(run)
+    reported = done = pixels_read = 0
+
+    def parcel(is_last: bool = False, needs_ranges: bool = False) -> Parcel:
+        nonlocal reported, pixels_read
+        part, reported = slice(reported, done), done
+        facts["stamp"][part], facts["digest"][part] = stamps[part], digests[part]
+        count = packer.pixel_count
+        pixels_read += count
+        stacks = packer.pack(host.memory_for_parcel()) if count else []
+        return Parcel(stacks, Listing(run.names[part], reasons[part], facts[part]), is_last, needs_ranges, count)
+
+    is_batch = not isinstance(run.sources, list)
+    batch_size = max(1, plan.parcel_pixels // _pixels_each(run, plan.rules)) if is_batch else 1
+    count = batch_size
+    while done < len(run) and pixels_read + packer.pixel_count < enough_pixels:
+        count = min(count, len(run) - done)
+        host.begin(numbers[done])
         try:
-            yield
-        except (MemoryError, ImportError, torch.OutOfMemoryError):
-            raise  # not this picture's fault
+            if is_batch:
+                source = Source(array_raster(run.sources[done : done + count]))
+            else:
+                source = open_source(run.sources[done], host.members)
+            with closing(source):
+                is_same = source.is_same_as(stamps[done], digests[done])
+                if source.digest:
+                    stamps[done], digests[done] = source.stamp, source.digest
+                if is_same:
+                    facts["is_same"][done] = True
+                else:
+                    left_out: list[str] = []
+                    for piece, page, size in _pieces(source, plan, host, left_out.append):
+                        if not packer.has_room(piece):
+                            yield parcel()
+                        packer.add(piece, numbers[done], page, size)
+                    if left_out:
+                        facts["left_out"][done] = len(left_out)
+        except RangesNeeded:
+            yield parcel(is_last=True, needs_ranges=True)
+            return
+        except Exception as error:
+            reason = reason_for(error)
+            if count > 1:  # narrow down to the pictures that need a look of their own
+                count //= 2
+                continue
+            reasons[done] = reason
+        done += count
+        count = min(2 * count, batch_size)
+    yield parcel(is_last=True)
+
+
+def _pixels_each(run: Listing, rules: Rules) -> int:
+    overlap = (rules.tile or 1) / (rules.stride or rules.tile or 1)
+    return max(1, int(run.sources.shape[1] * run.sources.shape[2] * overlap**2))
+
+
+def _pieces(
+    source: Source, plan: ReadPlan, host: Host, leave_out: Callable[[str], None]
+) -> Iterator[tuple[Piece, int, tuple[int, int]]]:
+    """Each piece with its page and the page's size. Raises ImageError if there is none.
+
+    A tile that is mostly missing is left out alone, as is a page that cannot be used.
+    """
+    pages, any_piece, first_reason = source.pages(plan.rules), False, None
+    for number, page in enumerate(pages):
+        page_has_pieces = False
+        try:
+            with host.room_to_decode(_STREAMED_BYTES if page.streamed else page.height * page.width * page.pixel_bytes):
+                for piece, size in _page_pieces(page, plan):
+                    if piece is None:
+                        leave_out(_MOSTLY_MISSING)
+                    else:
+                        any_piece = page_has_pieces = True
+                        yield piece, number, size
         except ImageError as error:
-            self.problem = str(error)
-        except Exception as error:  # decoders report damage with every kind of exception
-            self.problem = getattr(error, "strerror", None) or f"cannot be decoded: {error or type(error).__name__}"
-        if self.problem:
-            self.release()
-
-    def release(self) -> None:
-        if self.file:
-            self.file.close()
-        self.file = self.opened = self.raster = None
+            if page_has_pieces or len(pages) == 1:
+                raise
+            first_reason = first_reason or str(error)
+            leave_out(str(error))
+    if not any_piece:
+        raise ImageError(first_reason or _MOSTLY_MISSING)
 
 
-def _with_member_bytes(items: Iterable[Item]) -> Iterator[Loaded]:
-    """Archives are read here, in order, because a compressed one cannot be entered in the middle."""
-    with ExitStack() as stack:
-        path, stream = None, None
-        for item in items:
-            loaded = Loaded(item, item.problem)
-            if item.member and item.member[1] > MAX_MEMBER_BYTES:
-                loaded.problem = "over the limit of 2 GiB for a member of an archive; unpack it"
-            elif item.member and not item.problem:
-                try:
-                    if item.path != path:
-                        stack.close()
-                        stream, path = stack.enter_context(tarfile.open(item.path)).fileobj, item.path
-                    assert stream
-                    stream.seek(item.member[0])
-                    loaded.file = io.BytesIO(stream.read(item.member[1]))
-                except ARCHIVE_ERRORS as error:
-                    loaded.problem, path = f"the archive is damaged or truncated: {error}", None
-            yield loaded
+def _page_pieces(page: Opened, plan: ReadPlan) -> Iterator[tuple[Piece | None, tuple[int, int]]]:
+    rules = plan.rules
+    raster = pick_bands(page.decode(), rules.bands)
+    size = raster.pixels.shape[-3], raster.pixels.shape[-2]
+    encoding, no_data = plan.ranges.encoding(raster)
+    if no_data != raster.no_data:
+        raster = replace(raster, no_data=no_data)
+    if (shrunk := rules.shrunk_size(*size)) != size:
+        raster, encoding = shrink(raster, encoding, *shrunk), Encoding()
+    if plan.box:
+        raster = _cropped(raster, plan.box, size)
+    check = raster.may_have_gaps
+    if check and len(raster.pixels.shape) == 4 and raster.pixels.shape[0] > 1:
+        if might_be_missing(raster.region(slice(None), slice(None)), encoding, raster.no_data):
+            raise ImageError("a batch with missing pixels is read a picture at a time")
+        check = False
+    for piece in cut(raster, encoding, rules, plan.min_side, plan.ranges.query, plan.parcel_pixels):
+        for part in without_gaps(piece, raster.no_data) if check else (piece,):
+            yield part, size
 
 
-def _open(loaded: Loaded, rules: Rules, small: int = 0) -> None:
-    if loaded.problem or loaded.item.path is None:
-        return
-    with loaded.guarded():
-        file = loaded.file = loaded.file or open(loaded.item.path, "rb")  # noqa: SIM115
-        size = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        if size <= small:
-            with file:
-                file = loaded.file = io.BytesIO(file.read())
-        loaded.digest = digest(file.read(DIGEST_BYTES) + str(size).encode())
-        file.seek(0)
-        opened = loaded.opened = open_image(file, rules.max_pixels)[0]
-        loaded.size = size + opened.height * opened.width * opened.pixel_bytes
-
-
-def _raster(loaded: Loaded, rules: Rules) -> Raster:
-    raster = loaded.opened.decode() if loaded.opened else as_raster(loaded.item.value, bool(rules.bands))
-    return pick_bands(raster, rules.bands)
-
-
-def _decode(loaded: Loaded, rules: Rules, ranges: dict[str, Range]) -> Loaded:
-    if not loaded.problem:
-        with loaded.guarded():
-            raster = _raster(loaded, rules)
-            encoding = encoding_of(raster, rules, ranges)
-            if rules.max_side:
-                raster, encoding = shrink(raster, encoding, rules.max_side)
-            loaded.raster, loaded.encoding = raster, encoding
-    loaded.opened = None  # the file stays open until its raster has been used, which may still read it
-    return loaded
-
-
-def _ahead(
-    start: Callable[[Loaded], Future[Loaded] | Loaded], inputs: Iterable[Loaded], weigh: Callable[[Loaded], float]
-) -> Iterator[Loaded]:
-    """Results in order, with work started on as many later inputs as weigh 1 in all."""
-    waiting: deque[tuple[Future[Loaded] | Loaded, float]] = deque()
-    total = 0.0
-
-    def first() -> Loaded:
-        nonlocal total
-        result, weight = waiting.popleft()
-        total -= weight
-        return result.result() if isinstance(result, Future) else result
-
-    for value in inputs:
-        weight = weigh(value)
-        while waiting and total + weight > 1:
-            yield first()
-        waiting.append((start(value), weight))
-        total += weight
-    while waiting:
-        yield first()
-
-
-def read(
-    items: Iterable[Item], rules: Rules, ranges: dict[str, Range], memory: int, lookahead: int = LOOKAHEAD
-) -> Iterator[Loaded]:
-    """Decode in order. A raster is valid until the next is asked for."""
-    workers = max(2, min(32, torch.get_num_threads()))
-    pool = ThreadPoolExecutor(workers, "gpuret-decode")
-
-    def begin(loaded: Loaded) -> Loaded:
-        _open(loaded, rules, min(_SMALL_FILE, memory // 4 // LOOKAHEAD))
-        return _decode(loaded, rules, ranges) if loaded.size * LOOKAHEAD < memory // 4 else loaded
-
-    def start(loaded: Loaded) -> Future[Loaded] | Loaded:
-        return begin(loaded) if loaded.item.path is None else pool.submit(begin, loaded)
-
-    def finish(loaded: Loaded) -> Future[Loaded] | Loaded:
-        return pool.submit(_decode, loaded, rules, ranges) if loaded.opened else loaded
-
-    def begun_weight(loaded: Loaded) -> float:
-        member = loaded.item.member[1] if loaded.item.member else 0
-        return max(1 / lookahead, 4 * member / memory)
-
-    try:
-        begun = _ahead(start, _with_member_bytes(items), begun_weight)
-        for loaded in _ahead(finish, begun, lambda one: max(1 / min(lookahead, 2 * workers), 2 * one.size / memory)):
-            yield loaded
-            loaded.release()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def file_digest(path: str) -> int:
-    """The digest that reading a file or an archive's member would record, or 0 if it is not there."""
-    for loaded in _with_member_bytes(item_at(path)):
-        _open(loaded, Rules())
-        loaded.release()
-        return loaded.digest
-    return 0
-
-
-def peek_deep(items: Iterable[Item], rules: Rules) -> Iterator[Raster]:
-    """The rasters of the readable items that have more than 8 bits. Other files are not decoded."""
-    for loaded in _with_member_bytes(items):
-        _open(loaded, rules)
-        if not loaded.problem and (loaded.opened is None or loaded.opened.deep):
-            raster = None
-            with loaded.guarded():
-                raster = _raster(loaded, rules)
-            if raster:
-                yield raster
-        loaded.release()
+def _cropped(raster: Raster, box: Box, size: tuple[int, int]) -> Raster:
+    left, top, width, height = box
+    if left + width > size[1] or top + height > size[0]:
+        raise ImageError(f"the box {left},{top},{width},{height} reaches beyond its {size[1]}x{size[0]} pixels")
+    down, across = (now / before for now, before in zip(raster.pixels.shape[-3:-1], size))
+    rows = slice(round(top * down), round((top + height) * down))
+    return replace(raster, pixels=raster.region(rows, slice(round(left * across), round((left + width) * across))))

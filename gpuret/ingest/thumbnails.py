@@ -1,63 +1,92 @@
-"""Small pictures of an index's rows, as the methods see them."""
+"""Small pictures of an index's rows and of queries, as the methods see them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
-from gpuret.ingest.listing import Item, item_at
-from gpuret.ingest.pixels import Encoding, Raster, shrink, to_levels
-from gpuret.ingest.reading import read
-from gpuret.ingest.roots import Roots
-from gpuret.ingest.rules import Range, Rules
+from gpuret.ingest.archives import MemberReader
+from gpuret.ingest.listing import Member
+from gpuret.ingest.opening import open_source, reason_for
+from gpuret.ingest.ranges import RangeConflict, ValueRanges
+from gpuret.ingest.raster import Raster, pick_bands, to_numpy
+from gpuret.ingest.rules import Box, Rules, fitted_size
+from gpuret.ingest.shrinking import shrink
+
+_GAP = 127.5
 
 
-@dataclass
-class Album:
-    """Finds the picture behind a key."""
+class View(NamedTuple):
+    """What one thumbnail shows."""
 
-    roots: Roots
+    source: Any
+    """As in a Listing, or None if the picture cannot be found."""
+    page: int = 0
+    box: Box | None = None
+    """In the pixels of the upright picture as it is on disk."""
+    is_tile: bool = False
+    """Whether the box is instead in the pixels of the picture as it was cut."""
+
+
+@dataclass(frozen=True)
+class ThumbnailSource:
+    """Draws pictures by an index's rules and value ranges."""
+
     rules: Rules
-    ranges: dict[str, Range]
-    memory: int
-    tiled: bool
-    """Whether keys end in #top,left."""
-    items: dict[str, Item] = field(default_factory=dict)
-    """Pictures known by other means than `roots`."""
+    ranges: ValueRanges
 
-    def thumbnails(self, keys: Iterable[str], side: int) -> dict[str, Image.Image]:
-        """Each file is decoded once. Keys whose pictures cannot be found are left out."""
-        wanted: dict[str, list[str]] = {}
-        for key in dict.fromkeys(keys):
-            wanted.setdefault(key.rpartition("#")[0] if self.tiled else key, []).append(key)
-        located = []
-        for name in wanted:
-            path = self.roots.locate(name)
-            items = [self.items[name]] if name in self.items else item_at(path) if path else []
-            located += [(item, name) for item in items]
-        located.sort(key=lambda pair: (pair[0].path or "", pair[0].member or (0, 0)))
-        out = {}
-        loads = read((item for item, _ in located), self.rules, self.ranges, self.memory)
-        for loaded, (_, name) in zip(loads, located):
-            for key in wanted[name] if loaded.raster else ():
-                assert loaded.raster
-                if raster := self._region(loaded.raster, key[len(name) + 1 :]):
-                    out[key] = thumbnail(raster, loaded.encoding, side)
+    def thumbnails(self, views: Iterable[View], side: int) -> list[Image.Image | None]:
+        """RGB images of at most `side` pixels, or None where a picture is gone. Each page is decoded once."""
+        views = list(views)
+        wanted: dict[Any, list[int]] = {}
+        for number, view in enumerate(views):
+            if view.source is not None:
+                is_file = isinstance(view.source, str | Member)
+                wanted.setdefault(view.source if is_file else id(view.source), []).append(number)
+        out: list[Image.Image | None] = [None] * len(views)
+        with closing(MemberReader()) as members:
+            # Members are read in order, since a compressed archive cannot be entered in the middle.
+            for key in sorted(wanted, key=lambda key: key[:2] if isinstance(key, Member) else ()):
+                numbers = sorted(wanted[key], key=lambda n: (views[n].page, (views[n].box or (0, 0))[1]))
+                try:
+                    for number, image in zip(numbers, self._of_source([views[n] for n in numbers], members, side)):
+                        out[number] = image
+                except Exception as error:
+                    reason_for(error)  # the file has changed or gone since it was indexed
         return out
 
-    def _region(self, raster: Raster, corner: str) -> Raster | None:
-        if not self.tiled:
-            return raster
-        top, left = map(int, corner.split(","))
-        side, (height, width) = self.rules.tile or 0, raster.pixels.shape[:2]
-        inside = top + side <= height and left + side <= width  # the file may have changed since
-        return Raster(raster.pixels[top : top + side, left : left + side]) if inside else None
+    def _of_source(self, views: list[View], members: MemberReader, side: int) -> Iterator[Image.Image | None]:
+        with closing(open_source(views[0].source, members)) as source:
+            pages, decoded = source.pages(self.rules), None
+            for view in views:
+                if decoded != view.page:
+                    decoded, raster = view.page, pick_bands(pages[view.page].decode(), self.rules.bands)
+                    try:
+                        encoding, no_data = replace(self.ranges, sampled=True).encoding(raster)
+                    except RangeConflict:  # it was read under a range of its own
+                        encoding, no_data = ValueRanges(sampled=True).encoding(raster)
+                box = (
+                    self.rules.box_on_disk(view.box, *raster.pixels.shape[-3:-1])
+                    if view.box and view.is_tile
+                    else view.box
+                )
+                part = _part(replace(raster, no_data=no_data), box)
+                if part is None:
+                    yield None
+                    continue
+                height, width = part.pixels.shape[-3:-1]
+                gray = to_numpy(shrink(part, encoding, *fitted_size(height, width, side)).pixels)[0]
+                levels = np.nan_to_num(gray, nan=_GAP).round().clip(0, 255).astype(np.uint8)
+                yield Image.fromarray(np.ascontiguousarray(np.broadcast_to(levels, (*levels.shape[:2], 3))))
 
 
-def thumbnail(raster: Raster, encoding: Encoding, side: int) -> Image.Image:
-    small, encoding = shrink(raster, encoding, side)
-    levels = to_levels([small.pixels[:, :]], encoding, torch.device("cpu"))[0]
-    pixels = levels.nan_to_num().round().clamp(0, 255).expand(3, -1, -1).permute(1, 2, 0)
-    return Image.fromarray(np.ascontiguousarray(pixels.byte().numpy()))
+def _part(raster: Raster, box: Box | None) -> Raster | None:
+    if box is None:
+        return raster
+    left, top, width, height = box
+    if top + height > raster.pixels.shape[-3] or left + width > raster.pixels.shape[-2]:
+        return None
+    return replace(raster, pixels=raster.region(slice(top, top + height), slice(left, left + width)))

@@ -1,229 +1,288 @@
-"""Jobs on a stored index: indexing that commits as it goes, and upkeep that reads no features."""
+"""The job that adds pictures to an index. `Index.add` runs it in memory, and `index_into` on a folder."""
 
-import os
-import posixpath
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from itertools import chain
-from pathlib import PurePosixPath
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from gpuret.ingest.listing import Item
-from gpuret.ingest.reading import LOOKAHEAD, file_digest
+import numpy as np
+
+from gpuret.ingest.folders import Lister
+from gpuret.ingest.listing import Listing
+from gpuret.ingest.objects import Images
+from gpuret.ingest.ranges import ValueRanges
 from gpuret.ingest.roots import Roots
-from gpuret.ingest.rules import Range
-from gpuret.ingest.sources import items_of
-from gpuret.jobs.pipeline import Chunk, describe, settle_ranges
+from gpuret.ingest.rules import Range, Rules
+from gpuret.ingest.sources import Naming, list_images
+from gpuret.jobs.chunks import Chunk, SkipReporter
+from gpuret.jobs.extraction import Extraction
+from gpuret.jobs.selection import Selection, reattach
+from gpuret.methods import Method, check_registered
 from gpuret.methods.base import Calibrated
 from gpuret.runtime.device import DeviceLike, Resources
-from gpuret.runtime.errors import GpuretError, ImageError, StoreError
+from gpuret.runtime.errors import GpuretError, StoreError
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import log
 from gpuret.runtime.ranks import Team
-from gpuret.store.catalog import Catalog, Change
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
-from gpuret.store.manifest import Manifest
+from gpuret.store.rows import Change, RowTable
 from gpuret.store.settings import Settings, given_values
 
-_NAMED_SKIPS = 20
+_LONGEST_LOT = 2048
 
 
 @dataclass(frozen=True)
 class Summary:
+    """What `index_into` did."""
+
     rows: int
     """Rows in the index after the job."""
     indexed: int
     """Files that were new or changed, and are now indexed."""
     unchanged: int
     skipped: dict[str, str]
-
-
-def skipped_paths(collection: Collection) -> dict[str, str]:
-    return {collection.roots.locate(name) or name: why for name, why in sorted(collection.catalog.skipped.items())}
+    """Path -> why that picture has no rows."""
+    pruned: int = 0
+    """Files that were gone, and whose rows were dropped."""
+    left_out: int = 0
+    """Tiles and pages of the index's files that have no row, being mostly missing or too small."""
+    passed_over: dict[str, int] = field(default_factory=dict)
+    """Files that are not pictures, counted by suffix."""
 
 
 def nothing_indexable(skipped: dict[str, str]) -> GpuretError:
+    """The error for a job that ends without any row."""
     if not skipped:
-        return GpuretError("found no pictures; give folders, image files, tar archives or a list of paths")
+        return GpuretError("found no pictures; give folders, image files, archives or a list of paths")
     name, reason = next(iter(skipped.items()))
     return GpuretError(f"none of the {len(skipped)} pictures can be indexed; {name}: {reason}")
 
 
-def reattacher(collection: Collection) -> Callable[[str], None]:
-    """Recognise a source that has moved: its old place is gone, and the new one has the same files."""
-    roots, pictures = collection.roots, collection.catalog.pictures
+class Adding:
+    """Lists images, reads those that the collection lacks, and records their rows in it. It must be closed.
 
-    def reattach(folder: str) -> None:
-        label = os.path.basename(os.path.abspath(folder))
-        lost = [k for k, place in roots.places.items() if k.split("/")[-1] == label and not os.path.isdir(place)]
-        for label in lost if roots.prefix(folder) is None else ():
-            names = [name for name in pictures if name.startswith(label + "/")]
-            sample = names[:: max(1, len(names) // 8)]
-            items = [(name, os.path.join(folder, name[len(label) + 1 :])) for name in sample]
-            matches = sum(file_digest(path) == pictures[name].digest != 0 for name, path in items)
-            if 2 * matches > len(sample):
-                log.info("source %s has moved to %s", label, folder)
-                roots.point(label, folder)
-                return
+    `value_range` is that of these pictures, whatever the index's is. `folder` is where the collection is stored.
+    """
 
-    return reattach
+    def __init__(
+        self,
+        collection: Collection,
+        resources: Resources,
+        *,
+        strict: bool,
+        workers: int | None,
+        value_range: Range | None,
+        folder: Folder | None = None,
+    ) -> None:
+        settings = collection.settings
+        self._collection, self._strict, self._folder, self._table = collection, strict, folder, collection.table
+        ranges = collection.value_ranges(value_range and Rules(value_range=value_range).value_range)
+        self._extraction = Extraction(settings.method, settings.rules, ranges, resources, workers)
+        self.lister = Lister(collection.roots, self._extraction.reader, partial(reattach, collection))
+        self.selection = Selection(collection, folder)
+        self._reporter = SkipReporter(self.lister, strict)
+
+    def close(self) -> None:
+        self._extraction.close()
+
+    def listings(self, images: Images, keys: Sequence[str] | None) -> Iterator[Listing]:
+        """What there is to read. A stored index numbers objects from 0, so that running its job again resumes it."""
+        if keys is not None:
+            self.lister.roots, self.lister.reattach = Roots(), None  # such files belong to no source
+        names = self._table.names
+        naming = Naming(keys) if self._folder else Naming(keys, len(names), lambda wanted: names.find(wanted) >= 0)
+        banded = bool(self._collection.settings.rules.bands)
+        return map(self.selection, list_images(images, self.lister, naming, banded, in_order=False))
+
+    def run(self, listings: Iterable[Listing], team: Team | None = None) -> None:
+        """Read and record. The ranks of a `team` share the first rank's listings."""
+        how: dict[str, Any] = {"timed": bool(self._folder), "stop_at_problem": self._strict}
+        if team and team.size > 1:
+            listings, share = self._shared(listings, team)
+            how |= {"share": share, "quiet": not team.is_first}
+        self._extraction.run(listings, self._record, **how)
+
+    def _shared(self, listings: Iterable[Listing], team: Team) -> tuple[Iterator[Listing], int]:
+        """This rank's lots, claimed one at a time so that even a few large files are shared; and their likely size."""
+        reader, collection = self._extraction.reader, self._collection
+
+        def plan() -> tuple[list[Listing], ValueRanges, Any]:
+            todo = [listing for listing in listings if len(listing)]
+            ranges = reader.settle_ranges(todo)
+            if todo:
+                self._note_ranges()
+                collection.commit_manifest()
+            return todo, ranges, collection.described()
+
+        todo, ranges, manifest = team.broadcast_from_first(plan)
+        if not team.is_first:
+            collection.manifest, collection.roots = manifest, Roots(manifest.sources)
+            self.lister.roots = collection.roots
+            reader.plan = replace(reader.plan, ranges=ranges)
+        total = sum(map(len, todo))
+        step = max(1, min(_LONGEST_LOT, total // (32 * team.size)))
+        # A compressed archive is shared only if there are too few to go round.
+        is_whole = [listing.sequential and len(todo) >= 4 * team.size for listing in todo]
+        lots = [
+            (listing, slice(None) if whole else slice(start, start + step))
+            for listing, whole in zip(todo, is_whole)
+            for start in ([0] if whole else range(0, len(listing), step))
+        ]
+        return (lots[lot][0][lots[lot][1]] for lot in team.claim_work(len(lots))), total // team.size
+
+    def _note_ranges(self) -> None:
+        ranges, manifest = self._extraction.reader.plan.ranges, self._collection.manifest
+        manifest.ranges, manifest.whites = ranges.found, ranges.whites
+
+    def _record(self, chunk: Chunk) -> None:
+        table, collection, pictures = self._table, self._collection, chunk.pictures
+        facts, problems = pictures.facts, self._reporter.report(chunk)
+        self._note_ranges()
+        files = table.names.find(pictures.names)
+        same = facts["is_same"]
+        if same.any():  # only their stamps have changed
+            kept = table.take(table.rows_of(files[same])).with_files(
+                stamp=facts["stamp"][same], digest=facts["digest"][same]
+            )
+            collection.record(Change(kept))
+        # A file keeps its rows while it is out of reach, and loses them once its contents are known to differ.
+        earlier = table.files["digest"][files] if len(table.names) else 0
+        is_usable = np.array([reason is None for reason in pictures.sources])
+        is_replaced = (files >= 0) & ~same & (is_usable | ((facts["digest"] != earlier) & (facts["digest"] != 0)))
+        skipped: dict[str, str | None] = {n: why for n, why in problems.items() if collection.skipped.get(n) != why}
+        dropped = table.slots[table.rows_of(files[is_replaced])]
+        collection.record(Change(chunk.table(table.tiled), dropped, skipped), chunk.features)
+
+    def tidy(self, prune: bool) -> int:
+        """Forget the skips that no longer hold, and if `prune` drop the files that are gone. Returns how many."""
+        table = self._table
+        gone = self.selection.gone(self.lister) if prune else np.empty(0, np.int64)
+        forgotten = [
+            *self.selection.stale_skips(self.lister),
+            *self._collection.skipped.keys() & table.names.strings(gone),
+        ]
+        self._collection.record(
+            Change(RowTable.empty(table.tiled), table.slots[table.rows_of(gone)], dict.fromkeys(forgotten))
+        )
+        return len(gone)
 
 
-def checked_chunks(
-    items: Iterable[Item],
-    settings: Settings,
-    ranges: dict[str, Range],
-    roots: Roots,
-    resources: Resources,
+def index_into(
+    path: PathLike,
+    sources: Images,
     *,
-    strict: bool,
-    **how: Any,
-) -> Iterator[Chunk]:
-    """`describe`, where a picture that cannot be used is reported, or if `strict` raised."""
-    named = 0
-    for chunk in describe(items, settings, ranges, resources, stop_at_skip=strict, **how):
-        for item, reason in chunk.skipped:
-            where = roots.locate(item.name) or f"image {item.name}"
-            if strict:
-                raise ImageError(f"{where}: {reason}")
-            if (named := named + 1) <= _NAMED_SKIPS:
-                log.warning("skipped %s: %s", where, reason)
-        yield chunk
+    method: str | Method | None = None,
+    keys: Sequence[str] | None = None,
+    strict: bool = False,
+    prune: bool = False,
+    device: DeviceLike = "auto",
+    memory: int | str | None = None,
+    workers: int | None = None,
+    team: Team | None = None,
+    **settings: Any,
+) -> Summary | None:
+    """Index pictures into a stored index, committing as it goes. Run it again to resume, catch up or repair.
+
+    The arguments are those of `Index.build`, and `settings` are its picture rules and the method's options.
+    Those left out are the index's own. `prune` drops the rows of files that have gone from these sources.
+    With a `team`, only its first rank gets the summary. Raises StoreError if the index has other settings.
+    """
+    team, folder, resources = team or Team(), Folder(path), Resources.choose(device, memory)
+    values = given_values(settings | {"method": method})
+    with ExitStack() as stack:
+        if team.is_first:
+            stack.enter_context(folder.writing())
+            stack.enter_context(_discarding_if_empty(folder))
+            collection = _open_or_start(folder, values)
+            earlier_shards = len(collection.manifest.shards)
+        team.wait()
+        if not team.is_first:
+            collection = _open_or_start(folder, values)
+        team.wait()  # every rank has read the index before any adds to it
+        table = collection.table
+        collection.write_through(folder)
+        if not collection.manifest.unfinished:
+            collection.begin_epoch()
+            collection.manifest.unfinished = True
+        stated = values.get("value_range")
+        with closing(
+            Adding(collection, resources, strict=strict, workers=workers, value_range=stated, folder=folder)
+        ) as job:
+            job.run(job.listings(sources, keys), team)
+        team.wait()
+        if not team.is_first:
+            return None
+        if not job.selection.listed and not (prune and len(table)):
+            raise nothing_indexable({})
+        pruned = job.tidy(prune)
+        after = Collection.open(folder, folder.manifest(), salvage=True) if folder.exists() else collection
+        if not len(after.table) and not len(table):
+            raise nothing_indexable(after.skipped_paths())
+        indexed, restamped = _count_files(after, earlier_shards, table)
+        _finish(folder, after, collection, resources, prune)
+        unchanged, left_out = job.selection.unchanged + restamped, int(after.table.files["left_out"].sum())
+        passed_over = dict(job.lister.passed_over.most_common())
+        return Summary(len(after.table), indexed, unchanged, after.skipped_paths(), pruned, left_out, passed_over)
+
+
+def _finish(folder: Folder, stored: Collection, job: Collection, resources: Resources, prune: bool) -> None:
+    """Calibrate, store the row table and leave out damaged files. If there is nothing new, nothing is written."""
+    manifest, before = stored.manifest, stored.described()
+    stored.settings, stored.roots, manifest.unfinished = job.settings, job.roots, False
+    stored.damaged |= job.damaged
+    table, lost = stored.table, stored.files_in_damaged_shards()
+    names = table.names.strings(lost)
+    if names and not prune:
+        raise StoreError(
+            f"a damaged shard of {folder.path} also held {len(names):,} other pictures, such as {names[0]!r}; "
+            "index their sources too, or give --prune to go on without them"
+        )
+    reasons: dict[str, str | None] = dict.fromkeys(names, "its features were lost with a damaged shard; index it again")
+    stored.record(Change(RowTable.empty(table.tiled), table.slots[table.rows_of(lost)], reasons))
+    for name in sorted(stored.damaged):
+        log.warning("%s was damaged or missing, and is being replaced", folder.path / name)
+    lacks_calibration = isinstance(stored.settings.method, Calibrated) and not stored.projection
+    if stored.described() != before or stored.damaged or lacks_calibration:
+        stored.write(folder, device=resources.device)
+
+
+def _count_files(after: Collection, earlier_shards: int, earlier: RowTable) -> tuple[int, int]:
+    """The files that all ranks have indexed in this job, and those that they found to be the same as before."""
+    table = after.table
+    first_slot = sum(shard.rows or 0 for shard in after.manifest.shards[:earlier_shards])
+    is_new = table.slots[table.first_rows[:-1]] >= first_slot
+    has_new_stamp = ~np.isin(table.files["stamp"][~is_new], earlier.files["stamp"])
+    return int(is_new.sum()), int(has_new_stamp.sum())
 
 
 def _open_or_start(folder: Folder, values: dict[str, Any]) -> Collection:
     if not folder.exists():
-        return Collection(Settings.from_values(values))
-    collection = Collection.open(folder, folder.manifest())
+        collection = Collection(Settings.from_values(values))
+        check_registered(collection.settings.method)
+        return collection
+    collection = Collection.open(folder, folder.manifest(), salvage=True)
     stored = collection.settings
-    same_method = values.get("method", stored.method.name) == stored.method.name
-    wanted = Settings.from_values(stored.values() | values if same_method else values)
+    if not stored.rules.value_range:  # a range is then that of this job's pictures alone
+        values = {name: value for name, value in values.items() if name != "value_range"}
+    inherited = (
+        stored.values() if values.get("method", stored.method.name) == stored.method.name else vars(stored.rules)
+    )
+    wanted = Settings.from_values(inherited | values)
     if difference := stored.difference(wanted):
         raise StoreError(f"{folder.path} was made with {difference}; use its settings, or another output folder")
     collection.settings = wanted
     return collection
 
 
-def _stale(catalog: Catalog, roots: Roots, listed: dict[str, int], prune: bool) -> Change:
-    """Forget the skips that no longer hold; and if `prune`, the rows of files that are gone."""
-
-    def gone(name: str) -> bool:
-        found = name not in listed and roots.split(name)
-        return bool(found and os.path.isdir(roots.places[found[0]]) and not _reachable(roots.locate(name) or ""))
-
-    lost = [name for name, picture in catalog.pictures.items() if prune and picture.digest and gone(name)]
-    # An archive or a folder that could not be listed before is skipped under its own name.
-    holders = {
-        str(holder) for folder in set(map(posixpath.dirname, listed)) for holder in PurePosixPath(folder, "x").parents
-    }
-    mended = [
-        name
-        for name in catalog.skipped
-        if (catalog.is_current(name, listed[name]) if name in listed else name in holders or gone(name))
-    ]
-    return Change(removed=catalog.removal(lost).removed, skipped=dict.fromkeys(mended))
-
-
-def _reachable(path: str) -> bool:
-    """Whether a file exists, or the archive that it lies in."""
-    try:
-        os.lstat(path)
-    except FileNotFoundError:
-        return False
-    except OSError:
-        pass
-    return True
-
-
-def _plan(folder: Folder, collection: Collection, sources: list[str], prune: bool) -> tuple[Manifest, list[Item], int]:
-    """List the sources, and commit what every rank and every later run must agree on."""
-    settings, catalog, roots = collection.settings, collection.catalog, collection.roots
-    manifest = collection.manifest
-    items = list(items_of(sources, roots, banded=False, reattach=reattacher(collection)))
-    if not items and not prune:
-        raise nothing_indexable({})
-    todo = [item for item in items if not catalog.is_current(item.name, item.stamp)]
-    before = manifest.encode()
-    if todo and not manifest.unfinished:
-        settle_ranges(todo, settings, manifest.ranges)
-        manifest.epoch += 1
-        manifest.unfinished = True
-    manifest.sources, manifest.settings = roots.places, settings.values()
-    if manifest.encode() != before:
-        folder.commit(manifest)
-    folder.append(_stale(catalog, roots, {item.name: item.stamp for item in items}, prune), {})
-    return manifest, todo, len(items) - len(todo)
-
-
 @contextmanager
 def _discarding_if_empty(folder: Folder) -> Iterator[None]:
     """A first job that fails before it has indexed anything leaves no index behind."""
-    new = not folder.exists()
+    is_new = not folder.exists()
     try:
         yield
     except GpuretError:
-        if new and folder.exists() and not Collection.open(folder, folder.manifest()).catalog.rows:
-            folder.manifest_path.unlink()
+        if is_new and folder.exists() and not any(shard.rows for shard in folder.manifest().shards):
+            folder.discard()
         raise
-
-
-def index_into(
-    path: PathLike,
-    sources: PathLike | Sequence[PathLike],
-    *,
-    strict: bool = False,
-    prune: bool = False,
-    device: DeviceLike = "auto",
-    memory: int | str | None = None,
-    team: Team | None = None,
-    **settings: Any,
-) -> Summary | None:
-    """Index files into a stored index, committing as it goes. Run it again to resume or to catch up.
-
-    `settings` are `method` and the picture rules of `Index.build`; those left out are the index's own.
-    With a `team`, only its first rank gets the summary.
-    """
-    team, folder, resources = team or Team(), Folder(path), Resources.choose(device, memory)
-    paths = [os.fspath(one) for one in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
-    with ExitStack() as stack:
-        if team.is_first:
-            stack.enter_context(folder.writing())
-            stack.enter_context(_discarding_if_empty(folder))
-            collection = _open_or_start(folder, given_values(settings))
-        manifest, todo, unchanged = team.broadcast_from_first(lambda: _plan(folder, collection, paths, prune))
-        if not team.is_first:
-            collection = Collection.open(folder, manifest)
-        # Ranks claim a lot at a time and read no further ahead, so that even a few large files are shared.
-        step = LOOKAHEAD if team.size == 1 else max(1, min(LOOKAHEAD, len(todo) // (32 * team.size)))
-        lots = (todo[lot * step : (lot + 1) * step] for lot in team.claim_work(-(-len(todo) // step)))
-        mine, stored, roots = chain.from_iterable(lots), collection.settings, collection.roots
-        how = {"timed": True, "lookahead": step, "expected": len(todo) // team.size, "quiet": not team.is_first}
-        for chunk in checked_chunks(mine, stored, manifest.ranges, roots, resources, strict=strict, **how):
-            folder.append(collection.catalog.addition(chunk, manifest.epoch), chunk.features)
-        team.wait()
-        return _conclude(folder, todo, unchanged) if team.is_first else None
-
-
-def _conclude(folder: Folder, todo: list[Item], unchanged: int) -> Summary:
-    collection = Collection.open(folder, folder.manifest())
-    catalog = collection.catalog
-    if todo and not catalog.rows:
-        raise nothing_indexable(skipped_paths(collection))
-    if collection.manifest.unfinished or isinstance(collection.settings.method, Calibrated):
-        collection.manifest.unfinished = False
-        collection.write(folder)
-    indexed = sum(catalog.is_current(item.name, item.stamp) for item in todo)
-    return Summary(catalog.rows, indexed, unchanged, skipped_paths(collection))
-
-
-@contextmanager
-def editing(path: PathLike, *, compact: bool = False) -> Iterator[Collection]:
-    """Change a stored index under its writer's lock, without loading its features."""
-    folder = Folder(path)
-    folder.manifest()
-    with folder.writing():
-        collection = Collection.open(folder, folder.manifest())
-        yield collection
-        collection.write(folder, whole=compact)

@@ -72,6 +72,8 @@ class Calibrated(Method):
 
     calibration_rows: ClassVar[int]
     """The most rows that `calibrate` is given."""
+    calibration_version: ClassVar[int] = 1
+    """Raise this when the map changes. Stored indexes then calibrate again, from their statistics."""
 
     @abstractmethod
     def calibrate(self, sample: Iterable[Features]) -> Features:

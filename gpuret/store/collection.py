@@ -1,228 +1,327 @@
-"""An index's contents in memory: changes are recorded at once, and features gathered when asked for."""
+"""An index's contents: its row table and features, in memory, in a folder, or partly in each."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy, deepcopy
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import torch
-from torch import Tensor
 
+from gpuret.ingest.ranges import ValueRanges
 from gpuret.ingest.roots import Roots
+from gpuret.ingest.rules import Range
+from gpuret.methods import check_registered
 from gpuret.methods.base import Calibrated
-from gpuret.runtime.device import Resources, true_float32
-from gpuret.runtime.errors import StoreError
-from gpuret.runtime.files import PathLike
-from gpuret.runtime.tensors import Features, allocate, row_bytes, spans, take
-from gpuret.store.catalog import Catalog, Change, Picture, change_of, slots_of
-from gpuret.store.folder import Folder
-from gpuret.store.manifest import Calibration, Manifest, Shard
+from gpuret.runtime.errors import GpuretError, StoreError, require
+from gpuret.runtime.feature_table import FeatureTable, Segment
+from gpuret.runtime.tensors import Features, join, length
+from gpuret.store.calibration import Projection
+from gpuret.store.folder import CHANGE, DamageError, Folder
+from gpuret.store.format1 import PLACES_IN_AN_EPOCH
+from gpuret.store.history import replay
+from gpuret.store.manifest import Blob, Manifest, Shard, Table
+from gpuret.store.rows import Change, RowTable, apply_changes
 from gpuret.store.settings import Settings
 
-SHARD_ROWS = 1 << 14
-RECALIBRATE_AFTER = 0.05  # of the rows added or removed
-KEEP_FEATURES_BYTES = 256 << 20
+MAX_ROWS = (1 << 32) - 1
+SHARD_BYTES = 64 << 20
+_SMALL_SEGMENT_ROWS = 1024
 _CPU = torch.device("cpu")
 
 
-class Part(NamedTuple):
-    """Rows of features and their slots. Those on disk are read each time they are needed."""
-
-    slots: Tensor
-    load: Callable[[], Features]
-    on_disk: bool = False
-
-
-class Fit(NamedTuple):
-    """A calibration, with the catalog's size and churn when it was made."""
-
-    tensors: Features
-    rows: int
-    churn: int
-
-
-def _held(slots: Tensor, features: Features) -> Part:
-    return Part(slots, lambda: features)
-
-
-def _on_disk(slots: Tensor, folder: Folder, shard: Shard) -> Part:
-    return Part(slots, partial(Folder(folder.path.resolve()).tensors, shard), True)
-
-
-def _gather(parts: list[Part], slots: Tensor, total: int, home: Callable[[int], torch.device]) -> Features:
-    """The features of the given slots, in their order."""
-    row_of = torch.full((total,), -1, dtype=torch.int64)
-    row_of[slots] = torch.arange(len(slots))
-    out: Features = {}
-    for part in parts:
-        rows = row_of[part.slots]
-        wanted = (rows >= 0).nonzero()[:, 0]
-        if len(wanted):
-            features = part.load() if len(wanted) == len(rows) else take(part.load(), wanted)
-            out = out or allocate(features, len(slots), home(len(slots) * row_bytes(features)))
-            for name, value in out.items():
-                value.index_copy_(0, rows[wanted].to(value.device), features[name].to(value.device))
-    return out
-
-
 class Collection:
+    """All changes go through `record`, and reach a folder through `write`, or at once after `write_through`."""
+
     def __init__(self, settings: Settings, manifest: Manifest | None = None) -> None:
         self.settings = settings
         self.manifest = manifest or Manifest(settings.values())
         self.roots = Roots(self.manifest.sources)
-        self.catalog = Catalog(bool(settings.rules.tile))
-        self.fit: Fit | None = None
-        self._stored: list[Part] = []
-        """What shards hold. For a calibrated method these are its statistics, not its features."""
-        self._projected: list[Part] = []
-        self._origin: Path | None = None
+        self.projection: Projection | None = None
+        """For a calibrated method, once `calibrate` has been called."""
+        self.damaged: frozenset[str] = frozenset()
+        """The names of the folder's files that are known to be damaged."""
+        self._state = Change(RowTable.empty(bool(settings.rules.tile)))
+        self._unapplied: list[Change] = []
+        self._segments: list[Segment] = []
+        """What shards hold, slot by slot. For a calibrated method these are its statistics, not its features."""
+        self._slot_count = 0
         self._unsaved: list[tuple[Change, Features]] = []
-        self._fit_saved = False
-        self._forgotten_churn = 0
-        """The part of the catalog's churn that a rewrite has dropped from the stored history."""
+        self._origin: Path | None = None
+        self._revisions: frozenset[str] = frozenset()
+        """The stored states that this collection was read from or has written, and so may replace."""
+        self._write_through: Folder | None = None
 
     @classmethod
-    def open(cls, folder: Folder, manifest: Manifest) -> "Collection":
+    def open(cls, folder: Folder, manifest: Manifest, salvage: bool = False) -> "Collection":
+        """Read a stored index. Its features are mapped, and checked when they are first used.
+
+        Damage raises DamageError, unless `salvage`: then damaged shards are listed in `damaged`,
+        and a damaged row table or calibration is left to be made again.
+        """
         self = cls(manifest.parsed_settings(), manifest)
-        self.catalog, ranges = folder.replay(manifest, self.catalog.tiled)
-        self._origin = folder.path.resolve()
-        shards = [
-            (shard, torch.arange(slots.start, slots.stop)) for shard, slots in zip(manifest.shards, ranges) if slots
-        ]
-        self._stored = [_on_disk(slots, folder, shard) for shard, slots in shards]
-        if stored := manifest.calibration:
-            groups: dict[str, Features] = {}
-            for name, value in folder.tensors(stored).items():
-                file, _, feature = name.rpartition("/")
-                groups.setdefault(file, {})[feature] = value
-            self.fit, self._fit_saved = Fit(groups[""], stored.rows, stored.churn), True
-            self._projected = [
-                _held(slots, groups[shard.file]) if shard.file in groups else self._projecting(part)
-                for (shard, slots), part in zip(shards, self._stored)
-            ]
+        self._origin, self._revisions = folder.path.resolve(), frozenset([manifest.revision])
+
+        def on_damage(blob: Blob, error: DamageError) -> None:
+            if not salvage:
+                raise error
+            self.note_damage(blob)
+
+        try:
+            self._state = replay(folder, manifest, self.settings.rules.tile, on_damage)
+        except DamageError as error:
+            if not manifest.table:
+                raise
+            on_damage(manifest.table, error)
+            manifest.table = None
+            self._state = replay(folder, manifest, self.settings.rules.tile, on_damage)
+        for shard in manifest.shards:
+            self._add_segment(_segment(folder, shard, on_damage))
+        method, stored = self.settings.method, manifest.calibration
+        if isinstance(method, Calibrated) and stored and stored.version == method.calibration_version:
+            try:
+                projection = Projection.read(method, folder, stored)
+                for segment in projection.segments if salvage else ():
+                    segment.features  # noqa: B018
+                self.projection = projection
+            except DamageError as error:
+                on_damage(stored, error)
         return self
 
-    def record(self, change: Change, features: Features) -> None:
+    def note_damage(self, blob: Blob) -> None:
+        """Remember that the next `write` must leave a file out."""
+        self.damaged |= {blob.file}
+
+    def files_in_damaged_shards(self) -> np.ndarray:
+        """The files whose features are lost."""
+        shards, table = self.manifest.shards, self.table
+        is_damaged = np.array([shard.file in self.damaged for shard in shards], bool)
+        if not is_damaged.any():
+            return np.empty(0, np.int64)
+        holders = np.searchsorted(np.cumsum([shard.rows or 0 for shard in shards]), table.slots, "right")
+        return np.unique(table.rows["file"][is_damaged[holders]]).astype(np.int64)
+
+    def copy(self) -> "Collection":
+        """A collection that can be changed while this one is being searched. No rows are copied."""
+        other = copy(self)
+        other.manifest, other.roots = msgspec.structs.replace(self.manifest), deepcopy(self.roots)
+        other._unapplied, other._segments, other._unsaved = map(list, (self._unapplied, self._segments, self._unsaved))  # type: ignore
+        return other
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the rows themselves, since a mapping does not travel."""
+        manifest = msgspec.structs.replace(self.manifest, sources=dict(self.roots.places), shards=[], table=None)
+        projection = self.projection and (self.projection.tensors, self.projection.rows)
+        batches = [(rows, {name: x.clone() for name, x in features.items()}) for rows, features in self.batches()]
+        return _unpickled, (self.settings, manifest, batches, self.skipped, projection)
+
+    def _summed(self) -> Change:
+        self._state, self._unapplied = apply_changes(self._state, self._unapplied), []
+        return self._state
+
+    @property
+    def table(self) -> RowTable:
+        """The live rows, in order."""
+        return self._summed().added
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """Name -> why that picture has no rows."""
+        return self._summed().skipped  # type: ignore[return-value]
+
+    def skipped_paths(self) -> dict[str, str]:
+        """The same by path, where a name has one."""
+        return {self.roots.locate(name) or name: reason for name, reason in sorted(self.skipped.items())}
+
+    def value_ranges(self, stated: Range | None = None, query: bool = False) -> ValueRanges:
+        """The index's value ranges, for a job or a query whose pictures may be `stated` to have another."""
+        return ValueRanges(self.settings.rules.value_range, stated, self.manifest.ranges, self.manifest.whites, query)
+
+    def begin_epoch(self) -> None:
+        """Let the files added from now on come after all earlier ones."""
+        self.manifest.epoch += 1
+
+    @property
+    def first_place(self) -> int:
+        """The lowest place in the current epoch."""
+        return self.manifest.epoch * PLACES_IN_AN_EPOCH
+
+    def record(self, change: Change, features: Features | None = None) -> None:
+        """Make a change. With `features`, the added rows' slots count from 0 in them; else they are slots in use."""
+        features = features or {}
+        require(not {CHANGE, "keys"} & set(features), f"a feature cannot be named keys or {CHANGE}; rename it")
         if change.is_empty():
             return
-        first = self.catalog.slots
-        self.catalog.apply(change)
+        if self._write_through:
+            self._commit(self._write_through, [(change, features)])
+            return
+        if self._slot_count + length(features) > MAX_ROWS:
+            raise GpuretError(f"an index holds at most {MAX_ROWS:,} rows, removed ones included; compact or split it")
+        self._unapplied.append(change.shifted(self._slot_count) if features else change)
+        self._add_segment(Segment.of(features))
+        self.manifest.churn += length(features) + len(change.dropped)
         if self._origin:
             self._unsaved.append((change, features))
-        if change.names:
-            self._stored.append(_held(torch.arange(first, self.catalog.slots), features))
-            if self.fit:
-                self._projected.append(self._projecting(self._stored[-1]))
 
-    def next_epoch(self) -> int:
-        self.manifest.epoch += 1
-        return self.manifest.epoch
+    def _add_segment(self, segment: Segment) -> None:
+        self._segments.append(segment)
+        self._slot_count += segment.rows
 
-    def project(self, statistics: Features) -> Features:
-        """What extraction gives -> features that compare with this collection's."""
+    def stored_rows(self) -> FeatureTable:
+        """What is stored for the live rows: their features, or a calibrated method's statistics."""
+        return FeatureTable(self._segments, self.table.slots)
+
+    def calibrate(self, device: torch.device = _CPU) -> None:
+        """If the method is calibrated, learn its map unless that is up to date, and give new rows their features."""
         method = self.settings.method
-        if not isinstance(method, Calibrated) or self.fit is None:
-            return statistics
-        with true_float32():
-            return method.project(statistics, self.fit.tensors)
-
-    def _projecting(self, part: Part) -> Part:
-        return Part(part.slots, lambda: self.project(part.load()))
-
-    def calibrate(self) -> None:
-        """Learn the calibration anew, from evenly spread rows, if there is none or it is out of date."""
-        method, catalog = self.settings.method, self.catalog
-        fresh = self.fit and catalog.churn - self.fit.churn <= RECALIBRATE_AFTER * self.fit.rows
-        if not isinstance(method, Calibrated) or fresh or not catalog.rows:
+        if not isinstance(method, Calibrated):
             return
-        count = min(catalog.rows, method.calibration_rows)
-        # A golden-ratio walk, since a fixed stride could fall in step with the tiles of a picture.
-        chosen = (torch.arange(catalog.rows, dtype=torch.float64) * 0.6180339887498949 % 1).argsort()[:count]
-        sample = self.statistics(slots_of(catalog.ordered())[chosen.sort().values])
-        with true_float32():
-            tensors = method.calibrate(take(sample, rows) for rows in spans(count, 1024))
-        self.fit, self._fit_saved = Fit(tensors, catalog.rows, catalog.churn), False
-        self._projected = list(map(self._projecting, self._stored))
+        if len(self.table) and (not self.projection or self.projection.is_stale(self.manifest.churn)):
+            self.projection, self.manifest.churn = Projection.learn(method, self.stored_rows()), 0
+        if self.projection:
+            self.projection = self.projection.extended(FeatureTable(self._segments), device)
 
-    def statistics(self, slots: Tensor) -> Features:
-        return _gather(self._stored, slots, self.catalog.slots, lambda size: _CPU)
+    def features(self) -> FeatureTable:
+        """The live rows' features, with their checksums verified. Call `calibrate` first."""
+        if not len(self.table):
+            return FeatureTable([])
+        segments = self.projection.segments if self.projection else self._segments
+        return FeatureTable(_coalesced(segments), self.table.slots)
 
-    def features(self, slots: Tensor, resources: Resources) -> Features:
-        """The features of all live slots, which from now on are held as one part."""
-        self.calibrate()
-        parts = self._projected if self.fit else self._stored
-        features = _gather(parts, slots, self.catalog.slots, resources.home)
-        parts[:] = [_held(slots, features)]
-        return features
+    def batches(self) -> Iterator[tuple[RowTable, Features]]:
+        """Whole files with what is stored for them, a shard's worth at a time. Slots count from 0 in each."""
+        table, stored = self.table, self.stored_rows()
+        if not len(table):
+            return
+        row_bytes = sum(value.nbytes for value in stored.take(range(1)).values())
+        step = max(1, min(SHARD_BYTES // max(1, row_bytes), 1 << 18))
+        bounds = np.unique([*table.first_rows[table.rows["file"][::step]], len(table)]).tolist()
+        for start, stop in pairwise(bounds):
+            rows = table.take(np.arange(start, stop))
+            yield rows.with_slots(np.arange(stop - start)), stored.take(range(start, stop))
 
-    def features_for(self, other: "Collection", slots: Tensor, resources: Resources) -> Features:
-        """This collection's rows under another's calibration."""
-        return _gather(list(map(other._projecting, self._stored)), slots, self.catalog.slots, resources.home)
+    def write_through(self, folder: Folder) -> None:
+        """From now on commit each change to the folder at once, beside those of other ranks, and hold none.
 
-    def batches(self) -> Iterator[tuple[list[Picture], Features]]:
-        """All pictures with what is stored for them, a shard's worth at a time."""
-        batch: list[Picture] = []
-        rows = 0
-        pictures = sorted(self.catalog.pictures.values(), key=lambda picture: picture.slots[0])
-        for picture in pictures:
-            batch.append(picture)
-            rows += len(picture.tiles)
-            if rows >= SHARD_ROWS or picture is pictures[-1]:
-                yield batch, self.statistics(slots_of(batch))
-                batch, rows = [], 0
+        The row table stays as it is now. Open the folder again to see the result.
+        """
+        self._summed()
+        self._write_through = folder
 
-    def save(self, path: PathLike, overwrite: bool = False) -> None:
-        folder = Folder(path)
-        with folder.writing():
-            self.write(folder, overwrite=overwrite)
+    def commit_manifest(self) -> None:
+        """After `write_through`, store the settings, sources and ranges without any change to the rows."""
+        assert self._write_through
+        self._commit(self._write_through, [])
 
-    def write(self, folder: Folder, *, overwrite: bool = False, whole: bool = False) -> None:
-        """Append the unsaved changes if the folder holds this collection as it was read; else write all."""
+    def _commit(self, folder: Folder, changes: list[tuple[Change, Features]]) -> None:
+        written = [folder.write_shard(change, features) for change, features in changes]
+        with folder.committing():
+            there = folder.manifest() if folder.exists() else self.manifest
+            for shard in written:
+                folder.check_size(shard)  # a failing job's first rank may have swept it away
+            mine = self.described()
+            mine.shards = [*mine.shards, *there.shards[len(mine.shards) :], *written]
+            mine.churn = there.churn + sum(length(features) + len(change.dropped) for change, features in changes)
+            folder.commit(mine)
+
+    def described(self) -> Manifest:
+        """A copy of the manifest, with today's sources and settings."""
+        return msgspec.structs.replace(self.manifest, sources=dict(self.roots.places), settings=self.settings.values())
+
+    def write(
+        self, folder: Folder, *, overwrite: bool = False, whole: bool = False, device: torch.device = _CPU
+    ) -> None:
+        """Store the collection in a folder that is held for `writing`.
+
+        Only the unsaved changes are written if the folder holds the rest, unless `whole`.
+        Raises StoreError if that would replace anything but this collection's own earlier state, unless `overwrite`.
+        """
+        check_registered(self.settings.method)
         there = folder.manifest() if folder.exists() else None
-        same = there is not None and there.revision == self.manifest.revision
-        if there and not same and not overwrite:
-            self._check_replaceable(folder, there)
-        self.calibrate()
-        manifest = msgspec.structs.replace(self.manifest, sources=dict(self.roots.places))
-        if whole or not same or self._origin != folder.path.resolve():
-            self._rewrite(folder, manifest)
+        if there and there.revision not in self._revisions and not overwrite:
+            if there.identity == self.manifest.identity:
+                raise StoreError(f"{folder.path} changed since it was loaded; load it again, or pass overwrite=True")
+            difference = there.parsed_settings().difference(self.settings)
+            what = f"an index made with {difference}" if difference else "another index"
+            raise StoreError(f"{folder.path} holds {what}; pass overwrite=True to replace it")
+        holds_the_rest = there and there.revision == self.manifest.revision and self._origin == folder.path.resolve()
+        after = self.copy()  # a failure must leave this one as it was
+        if whole or not holds_the_rest or self.damaged:
+            after._rewrite(folder)
         else:
-            manifest.shards = manifest.shards + [folder.write_shard(*pair) for pair in self._unsaved]
-            if self.fit and not self._fit_saved:
-                manifest.calibration = self._write_fit(folder, manifest.shards, self._forgotten_churn)
-            folder.commit(manifest)
-        self.manifest, self._origin, self._unsaved, self._fit_saved = (manifest, folder.path.resolve(), [], True)
+            after.manifest.shards = [*self.manifest.shards, *(folder.write_shard(*pair) for pair in self._unsaved)]
+        after.calibrate(device)
+        after.projection = after.projection and after.projection.written(folder)
+        after.manifest.calibration = after.projection.stored if after.projection else None
+        if after._needs_table():
+            after.manifest.table = Table(*folder.write_table(after._summed()), len(after.manifest.shards))
+        after.manifest = after.described()
+        folder.commit(after.manifest)
+        after._origin, after._unsaved = folder.path.resolve(), []
+        after._revisions |= {after.manifest.revision}
+        vars(self).update(vars(after))
 
-    def _check_replaceable(self, folder: Folder, there: Manifest) -> None:
-        if difference := there.parsed_settings().difference(self.settings):
-            raise StoreError(f"{folder.path} holds an index made with {difference}; pass overwrite=True to replace it")
-        if there.identity == self.manifest.identity and self._origin == folder.path.resolve():
-            raise StoreError(f"{folder.path} changed since it was loaded; load it again, or pass overwrite=True")
+    def _needs_table(self) -> bool:
+        """Whether replaying the shards that the stored row table lacks would take long enough to matter."""
+        manifest = self.manifest
+        later = manifest.shards[manifest.table.shards :] if manifest.table else []
+        is_behind = len(later) > 64 or sum(shard.rows or 0 for shard in later) > min(
+            max(4096, len(self.table) // 10), 1 << 18
+        )
+        # While a job is unfinished, files may still be added in between the others.
+        return not manifest.unfinished and (is_behind or not manifest.table)
 
-    def _rewrite(self, folder: Folder, manifest: Manifest) -> None:
-        """Replace the folder's contents with the live rows."""
-        manifest.shards, stored = [], []
-        for pictures, features in self.batches():
-            manifest.shards.append(folder.write_shard(change_of(pictures), features))
-            stored.append(_on_disk(slots_of(pictures), folder, manifest.shards[-1]))
-        if self.catalog.skipped:
-            manifest.shards.append(folder.write_shard(Change(skipped=dict(self.catalog.skipped)), {}))
-        forgotten = self.catalog.churn - self.catalog.rows
-        manifest.calibration = self._write_fit(folder, manifest.shards, forgotten)
-        folder.commit(manifest)
-        self._forgotten_churn = forgotten
-        if any(part.on_disk for part in self._stored):  # the old shards may be gone in a moment
-            self._stored = stored
-            self._projected = list(map(self._projecting, stored))
+    def _rewrite(self, folder: Folder) -> None:
+        """Write the live rows as new shards, and take these as the collection's own."""
+        shards = [folder.write_shard(Change(rows), features) for rows, features in self.batches()]
+        table = self.table
+        if self.skipped:
+            shards.append(folder.write_shard(Change(RowTable.empty(table.tiled), skipped=dict(self.skipped)), {}))
+        self.manifest.shards, self.manifest.table, self.damaged = shards, None, frozenset()
+        self.projection = self.projection and self.projection.renumbered(table.slots)
+        self._state = Change(table.with_slots(np.arange(len(table))), skipped=dict(self.skipped))
+        self._segments, self._slot_count = [Segment(shard.rows or 0, folder.map(shard)) for shard in shards], len(table)
 
-    def _write_fit(self, folder: Folder, shards: list[Shard], forgotten_churn: int) -> Calibration | None:
-        """A large index keeps each shard's features here too, so that opening it reads no statistics."""
-        if self.fit is None:
-            return None
-        tensors = dict(self.fit.tensors)
-        for shard in shards if sum(shard.size for shard in shards) > KEEP_FEATURES_BYTES else ():
-            if statistics := folder.tensors(shard):
-                tensors |= {f"{shard.file}/{name}": value for name, value in self.project(statistics).items()}
-        blob = folder.write_tensors(tensors)
-        return Calibration(blob.file, blob.size, blob.checksum, self.fit.rows, self.fit.churn - forgotten_churn)
+
+def _segment(folder: Folder, shard: Shard, on_damage: Callable[[Blob, DamageError], None]) -> Segment:
+    try:
+        return Segment(shard.rows or 0, folder.map(shard))
+    except DamageError as error:
+        on_damage(shard, error)
+        message = str(error)
+
+    def fail() -> Features:
+        raise DamageError(message)
+
+    return Segment(shard.rows or 0, fail)
+
+
+def _coalesced(segments: Sequence[Segment]) -> list[Segment]:
+    """The same slots, loaded, with runs of small segments joined."""
+    runs: list[list[Segment]] = []
+    rows = _SMALL_SEGMENT_ROWS
+    for segment in (one for one in segments if one.rows):
+        if rows + segment.rows > _SMALL_SEGMENT_ROWS:
+            runs.append([])
+            rows = 0
+        runs[-1].append(segment)
+        rows += segment.rows
+    return [Segment.of(join([segment.features for segment in run])) for run in runs]
+
+
+def _unpickled(
+    settings: Settings,
+    manifest: Manifest,
+    batches: list[tuple[RowTable, Features]],
+    skipped: dict[str, str | None],
+    projection: tuple[Features, int] | None,
+) -> Collection:
+    self, churn = Collection(settings, manifest), manifest.churn
+    for rows, features in batches:
+        self.record(Change(rows), features)
+    self.record(Change(RowTable.empty(bool(settings.rules.tile)), skipped=skipped))
+    manifest.churn = churn
+    if projection and isinstance(settings.method, Calibrated):
+        self.projection = Projection(settings.method, *projection)
+    return self

@@ -1,15 +1,16 @@
-"""An index's folder: reading verified shards, and committing new ones atomically."""
+"""An index's folder: reading verified files, and committing new ones atomically."""
 
-import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from filelock import FileLock
@@ -17,17 +18,26 @@ from safetensors import SafetensorError, safe_open
 
 from gpuret.runtime.errors import StoreError
 from gpuret.runtime.files import TEMPORARY, PathLike, atomic, exclusive
-from gpuret.runtime.tensors import Features
-from gpuret.store.catalog import Catalog, Change
+from gpuret.runtime.tensors import Features, length
+from gpuret.store.format1 import Record
 from gpuret.store.manifest import SHARD_NAME, Blob, Manifest, Shard, checksum, read_manifest, token
+from gpuret.store.rows import Change
 
-_CHANGE = "__change__"
-_LOCKS = ("writer.lock", "commit.lock")
+CHANGE = "__change__"
+MAPPED_FROM_BYTES = 1 << 20  # smaller files are read, since a process may hold only so many mappings
+_WRITER_LOCK, _COMMIT_LOCK = _LOCKS = "writer.lock", "commit.lock"
+_BEGUN = "begun" + TEMPORARY  # marks a folder whose first manifest is still to come
 
 T = TypeVar("T")
 
 
+class DamageError(StoreError):
+    """One of an index's files is missing, or not as it was written."""
+
+
 class Folder:
+    """The folder of a stored index, which need not exist yet."""
+
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self.manifest_path = self.path / "manifest.json"
@@ -36,6 +46,7 @@ class Folder:
         return self.manifest_path.is_file()
 
     def manifest(self) -> Manifest:
+        """The current manifest. Raises StoreError if there is none, or it is damaged."""
         if not self.exists():
             what = "has no manifest.json" if self.path.exists() else "does not exist"
             raise StoreError(f"{self.path} is not an index: it {what}; make one with gpuret index")
@@ -57,107 +68,134 @@ class Folder:
             raise StoreError(f"{path} is a link, and an index reads only its own folder; copy the file in")
         return path
 
+    def damage(self, blob: Blob, problem: str) -> DamageError:
+        """The error for one of the index's files, with the remedy."""
+        remedy = "restore it from a copy, or run the same gpuret index command again to redo what it held"
+        return DamageError(f"{self.path / blob.file} {problem}; {remedy}")
+
     @contextmanager
-    def _reading(self, blob: Blob) -> Iterator[Path]:
-        path = self._own(blob.file)
+    def _naming_damage(self, blob: Blob) -> Iterator[None]:
         try:
-            if path.stat().st_size != blob.size:
-                raise ValueError(f"it has {path.stat().st_size} bytes, not {blob.size}")
-            yield path
+            yield
         except FileNotFoundError:
-            raise StoreError(f"{path} is missing; if the index was rewritten, load it again") from None
+            raise self.damage(blob, "is missing") from None
         except (ValueError, KeyError, SafetensorError, msgspec.ValidationError) as error:
-            raise StoreError(f"{path} is damaged ({error}); restore it from a copy, or index again") from None
+            raise self.damage(blob, f"is damaged ({error})") from None
 
-    def tensors(self, blob: Blob) -> Features:
-        with self._reading(blob) as path:
-            tensors = safetensors.torch.load(_verified(path.read_bytes(), blob.checksum))
-        return {name: tensors[name] for name in sorted(tensors) if name != _CHANGE}
+    def check_size(self, blob: Blob) -> Path:
+        """The file's path. Raises DamageError unless it is there, and of the right size."""
+        path = self._own(blob.file)
+        with self._naming_damage(blob):
+            if (size := path.stat().st_size) != blob.size:
+                raise ValueError(f"it has {size} bytes, not {blob.size}")
+        return path
 
-    def replay(self, manifest: Manifest, tiled: bool) -> tuple[Catalog, list[range]]:
-        """The catalog, and the slots that each shard holds. No features are read."""
-        catalog, slots = Catalog(tiled), []
-        for shard in manifest.shards:
-            first = catalog.slots
-            with self._reading(shard) as path, safe_open(path, "numpy") as file:
-                if file.get_slice(_CHANGE).get_dtype() != "U8":
-                    raise ValueError("its record of pictures has the wrong type")
-                record = _verified(file.get_tensor(_CHANGE).tobytes(), shard.change_checksum)
-                catalog.apply(msgspec.convert(json.loads(record), Change))
-            slots.append(range(first, catalog.slots))
-        return catalog, slots
+    def map(self, blob: Blob) -> Callable[[], Features]:
+        """Take hold of a file, so that it stays readable even if a writer deletes it.
+
+        The result checks the file's checksum and gives its tensors, which are memory-mapped unless it is small.
+        """
+        path = self.check_size(blob)
+        with self._naming_damage(blob):
+            if blob.size < MAPPED_FROM_BYTES:
+                unchecked = []
+                tensors = safetensors.torch.load(_verified(path.read_bytes(), blob.checksum))
+            else:
+                tensors = safetensors.torch.load_file(path)
+                try:
+                    unchecked = [torch.from_file(str(path), False, blob.size, dtype=torch.uint8, device="cpu")]
+                except RuntimeError:
+                    path.stat()  # a writer may have deleted it just now
+                    raise
+
+        def checked() -> Features:
+            with self._naming_damage(blob):
+                for whole in unchecked[:1]:
+                    _verified(whole.numpy().data, blob.checksum)
+                unchecked.clear()
+            return {name: tensors[name] for name in sorted(tensors) if name != CHANGE}
+
+        return checked
+
+    def change(self, shard: Shard) -> Change | Record:
+        """A shard's change, whose added rows count their slots from the shard's first. No features are read."""
+        with self._naming_damage(shard), safe_open(self.check_size(shard), "numpy") as file:
+            if file.get_slice(CHANGE).get_dtype() != "U8":
+                raise ValueError("its change has the wrong type")
+            data = _verified(file.get_tensor(CHANGE).tobytes(), shard.change_checksum)
+            return Record.parse(data) if shard.version == 1 else Change.from_arrays(safetensors.numpy.load(data))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Be the only writer. Afterwards nothing is left that the manifest does not name."""
-        if self.path.exists() and not self.exists():
-            if not self.path.is_dir() or not all(map(_is_scaffolding, os.listdir(self.path))):
-                raise StoreError(f"{self.path} exists and is not an index; choose a new or empty folder")
-        elif self.exists():
+        if self.exists():
             self.manifest()
+        elif self.path.exists() and not (self.path.is_dir() and _holds_only_scaffolding(self.path)):
+            raise StoreError(f"{self.path} exists and is not an index; choose a new or empty folder")
         created = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
-        with exclusive(self.path / _LOCKS[0], self.path):
+        with exclusive(self.path / _WRITER_LOCK, self.path):
             try:
                 self._sweep()
+                if not self.exists():
+                    (self.path / _BEGUN).touch()
                 yield
             finally:
                 self._sweep()
                 if created and not self.exists():
                     shutil.rmtree(self.path, ignore_errors=True)
 
+    def discard(self) -> None:
+        """Delete the manifest, so that leaving `writing` deletes the rest."""
+        (self.path / _BEGUN).touch()
+        self.manifest_path.unlink(missing_ok=True)
+
     def _sweep(self) -> None:
-        with self._committing():
-            manifest = self.manifest() if self.exists() else Manifest({})
-            named = {blob.file for blob in (*manifest.shards, manifest.calibration) if blob}
-            for name in os.listdir(self.path):
+        with self.committing():
+            named = {blob.file for blob in self.manifest().blobs()} if self.exists() else set()
+            for name in sorted(os.listdir(self.path), key=_BEGUN.__eq__):
                 if name.endswith(TEMPORARY) or (re.match(SHARD_NAME, name) and name not in named):
-                    (self.path / name).unlink(missing_ok=True)
+                    with suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is mapped
+                        (self.path / name).unlink()
 
-    def _committing(self) -> FileLock:
-        return FileLock(self.path / _LOCKS[1])
+    def committing(self) -> AbstractContextManager[object]:
+        """Held while the manifest is read, changed and replaced. The ranks of one job take turns."""
+        return FileLock(self.path / _COMMIT_LOCK)
 
-    def write_tensors(self, tensors: Features) -> Blob:
+    def write_tensors(self, tensors: Features) -> tuple[str, int, str]:
+        """Write and sync a new file. Returns the fields of its Blob."""
         data = safetensors.torch.save({name: value.cpu().contiguous() for name, value in tensors.items()})
-        blob = Blob(f"{token()}.safetensors", len(data), checksum(data))
-        with atomic(self.path / blob.file) as file:
+        name = f"{token()}.safetensors"
+        with atomic(self.path / name) as file:
             file.write(data)
-        return blob
+        return name, len(data), checksum(data)
 
     def write_shard(self, change: Change, features: Features) -> Shard:
-        record = json.dumps(msgspec.structs.asdict(change), separators=(",", ":")).encode()
-        blob = self.write_tensors(features | {_CHANGE: torch.frombuffer(bytearray(record), dtype=torch.uint8)})
-        return Shard(blob.file, blob.size, blob.checksum, checksum(record))
+        record = safetensors.numpy.save(change.as_arrays())
+        fields = self.write_tensors(features | {CHANGE: torch.frombuffer(bytearray(record), dtype=torch.uint8)})
+        return Shard(*fields, checksum(record), length(features), 2)
+
+    def write_table(self, state: Change) -> tuple[str, int, str]:
+        arrays = {name: np.require(value, requirements="W") for name, value in state.as_arrays().items()}
+        return self.write_tensors({name: torch.from_numpy(value) for name, value in arrays.items()})
+
+    def table(self, blob: Blob) -> Change:
+        return Change.from_arrays({name: value.numpy() for name, value in self.map(blob)().items()})
 
     def commit(self, manifest: Manifest) -> None:
+        """Give the manifest a new revision, and make it the folder's."""
         manifest.revision = token()
         with atomic(self.manifest_path) as file:
             file.write(manifest.encode())
 
-    @contextmanager
-    def editing(self) -> Iterator[Manifest]:
-        """Change the manifest and commit it. The ranks of one job take turns."""
-        with self._committing():
-            manifest = self.manifest()
-            yield manifest
-            if self.manifest_path.read_bytes() != manifest.encode():
-                for blob in manifest.shards[-1:]:
-                    with self._reading(blob):  # a failing job's first rank may have swept it away
-                        pass
-                self.commit(manifest)
 
-    def append(self, change: Change, features: Features) -> None:
-        if not change.is_empty():
-            shard = self.write_shard(change, features)
-            with self.editing() as manifest:
-                manifest.shards.append(shard)
+def _holds_only_scaffolding(path: Path) -> bool:
+    names = os.listdir(path)
+    shards = {name for name in names if re.match(SHARD_NAME, name)} if _BEGUN in names else set()
+    return all(name in _LOCKS or name in shards or name.endswith(TEMPORARY) for name in names)
 
 
-def _is_scaffolding(name: str) -> bool:
-    return name in _LOCKS or name.endswith(TEMPORARY)
-
-
-def _verified(data: bytes, expected: str) -> bytes:
-    if checksum(data) != expected:
+def _verified(data: T, expected: str) -> T:
+    if checksum(data) != expected:  # type: ignore[arg-type]
         raise ValueError("its checksum does not match")
     return data

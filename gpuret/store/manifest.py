@@ -3,7 +3,7 @@
 import json
 import secrets
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import xxhash
@@ -13,7 +13,7 @@ from gpuret.ingest.rules import Range
 from gpuret.runtime.errors import StoreError, UsageError
 from gpuret.store.settings import Settings
 
-FORMAT, VERSION = "gpuret-index", 1
+FORMAT, VERSION = "gpuret-index", 2
 MAX_BYTES = 64 << 20
 SHARD_NAME = r"^[0-9a-f]{16}\.safetensors\Z"
 
@@ -22,42 +22,71 @@ def token() -> str:
     return secrets.token_hex(8)
 
 
-def checksum(data: bytes) -> str:
+def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
 class Blob(Struct, frozen=True, forbid_unknown_fields=True):
+    """An immutable safetensors file in the index's folder."""
+
     file: Annotated[str, Meta(pattern=SHARD_NAME)]
     size: int
     checksum: str
 
 
 class Shard(Blob, frozen=True):
+    """One change, and the features of the rows that it adds."""
+
     change_checksum: str
-    """Covers the record of pictures alone, so that it can be read without the features."""
+    """Covers the change alone, so that it can be read without the features."""
+    rows: Annotated[int, Meta(ge=0)] | None = None
+    """The slots that it holds. A format 1 manifest does not say."""
+    version: Literal[1, 2] = 1
+
+
+class Table(Blob, frozen=True):
+    """The sum of the first `shards` changes, so that opening the index need not replay them."""
+
+    shards: int
+
+
+class Vectors(Blob, frozen=True):
+    """The calibrated features of the next `rows` slots."""
+
+    rows: int
 
 
 class Calibration(Blob, frozen=True):
     rows: int
     """The index's size when it was calibrated."""
-    churn: int
-    """The catalog's count of added and removed rows at that time."""
+    version: int
+    """The method's `calibration_version` at that time."""
+    vectors: tuple[Vectors, ...] = ()
 
 
 class Manifest(Struct, forbid_unknown_fields=True):
+    """An index's settings and files. docs/format.md describes each field."""
+
     settings: dict[str, Any]
     ranges: dict[str, Range] = {}
+    whites: dict[str, list[float]] = {}
     sources: dict[str, str] = {}
     identity: str = field(default_factory=token)
     revision: str = field(default_factory=token)
     epoch: int = 0
-    """Numbers the jobs that added rows."""
     unfinished: bool = False
+    churn: int = 0
     shards: list[Shard] = []
+    table: Table | None = None
     calibration: Calibration | None = None
 
     def parsed_settings(self) -> Settings:
         return Settings.from_values(self.settings)
+
+    def blobs(self) -> list[Blob]:
+        """Every file that the manifest names."""
+        calibration = [self.calibration, *self.calibration.vectors] if self.calibration else []
+        return [*self.shards, *([self.table] if self.table else []), *calibration]
 
     def encode(self) -> bytes:
         body = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(self)}
@@ -72,21 +101,25 @@ def _body_checksum(body: dict[str, Any]) -> str:
 
 
 def read_manifest(path: Path) -> Manifest:
+    """A manifest of any format version, in today's form. Raises StoreError."""
     if path.stat().st_size > MAX_BYTES:
         raise StoreError(f"{path} is over the limit of 64 MiB for a manifest; it is not one of gpuret's")
     try:
         body = json.loads(path.read_bytes())
         if not isinstance(body, dict) or body.get("format") != FORMAT:
             raise StoreError(f"{path} is not a gpuret manifest; choose another folder")
-        if body.get("version") != VERSION:
+        if body.get("version") not in (1, VERSION):
             raise StoreError(f"{path} has format version {body.get('version')}, not {VERSION}; upgrade gpuret")
         if body.pop("checksum", None) != _body_checksum(body):
             raise ValueError("its checksum does not match")
-        del body["format"], body["version"]
+        del body["format"]
+        if body.pop("version") == 1:
+            # Its calibration is made again from the statistics, which its shards hold.
+            body |= {"settings": body["settings"] | {"pages": "first"}, "calibration": None}
         manifest = msgspec.convert(body, Manifest)
         manifest.parsed_settings()
     except UsageError as error:
         raise StoreError(f"{path} has settings unknown to this version ({error}); upgrade gpuret") from None
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise StoreError(f"{path} is damaged ({error}); restore it from a copy, or index again") from None
     return manifest

@@ -1,0 +1,3 @@
+from gpuret.ingest.decoders import from_pillow
+
+__all__ = ["from_pillow"]

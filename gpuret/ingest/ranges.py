@@ -1,0 +1,220 @@
+"""The value range of pictures whose files do not state one, and the check that later pictures share it.
+
+A uint16 picture may hold 10, 12, 14 or 16 bits, and a float one 0 to 1 or 0 to 255. One range serves all
+"integer" pictures of an index and one all "float" pictures, so that dark pictures stay dark.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuret.ingest.missing import SENTINELS
+from gpuret.ingest.pixels import Encoding
+from gpuret.ingest.raster import Raster, to_numpy
+from gpuret.ingest.rules import Range
+from gpuret.runtime.errors import ImageError
+
+SAMPLE_SIZE = 32
+WHITES = (255.0, 1023.0, 4095.0, 16383.0, 65535.0)
+_OVERSHOOT = 1.25  # filtering and resampling push floats past their white
+_GROSSLY = 5  # ranges: a picture this far outside its collection's range is on another scale
+# The steps between values that widening an 8-bit picture leaves, by scaling or by shifting, and the white it gives.
+_WIDENINGS = [(step, white) for white in WHITES[:0:-1] for step in (white / 255, (white + 1) / 256)]
+
+
+class Evidence(NamedTuple):
+    """What a grid of one picture's pixels says about its range."""
+
+    kind: str
+    low: float
+    high: float
+    """The darkest and brightest values, leaving out missing pixels and the odd hot or dead one."""
+    widened_to: float | None = None
+    """The value of white, if the values are spaced like those of an 8-bit picture."""
+    strays: tuple[float, ...] = ()
+    """Extreme values that lie far from all others."""
+
+    @property
+    def white(self) -> float | None:
+        """The smallest conventional white that suits the picture, if any does."""
+        if self.widened_to:
+            return self.widened_to
+        whites, slack = ((1.0, *WHITES), _OVERSHOOT) if self.kind == "float" else (WHITES, 1)
+        white = next((white for white in whites if self.high <= white * slack), None)
+        return white if white and self.low >= -white / 4 else None
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether no other conventional range can explain the values."""
+        return self.widened_to in (1, 65535) or (self.white == 65535 and self.kind == "integer")
+
+    def own_range(self) -> Range:
+        """The conventional range, unless the values fill under a 32nd of it or suit none."""
+        white, spread = self.white, self.high - self.low
+        if white and (self.widened_to or white <= 255 or not spread or spread >= white / 32):
+            is_faint_float = self.kind == "float" and not self.widened_to and 0 < spread < white / 32
+            return (self.low, self.high) if is_faint_float else (0.0, white)
+        return (self.low, self.high) if spread else (min(0.0, self.low), abs(self.high))
+
+
+def evidence_of(raster: Raster) -> Evidence | None:
+    """Look at a deep picture, or at some of a batch. None if all that was seen is missing."""
+    *batch, height, width, bands = raster.pixels.shape
+    grid = raster.region(slice(None, None, max(1, height // 48)), slice(None, None, max(1, width // 64)))
+    values = to_numpy(grid[:: -(-math.prod(batch) // 8), ..., : bands - raster.alpha]).ravel()
+    values = np.sort(values).astype(np.float64)
+    values = values[np.searchsorted(values, -1e19) : np.searchsorted(values, 1e19)]  # NaN sorts last
+    for value in (*raster.no_data, *(sentinel for sentinel in SENTINELS if sentinel < 0)):
+        if len(values) and values[0] <= value <= values[-1]:
+            values = values[values != value]
+    if not len(values):
+        return None
+    distinct = values[np.flatnonzero(np.diff(values, prepend=-np.inf))]
+    strays: list[float] = []
+    if len(distinct) >= 8:
+        spread = distinct[-2] - distinct[1]
+        strays += [distinct[0]] * int(distinct[1] - distinct[0] > 2 * spread and distinct[0] < 0)
+        strays += [distinct[-1]] * int(distinct[-1] - distinct[-2] > 2 * spread)
+    widened_to = _widened_to(distinct, raster.kind)
+    if strays and not widened_to:
+        values, distinct = (x[~np.isin(x, strays)] for x in (values, distinct))
+        widened_to = _widened_to(distinct, raster.kind)
+    skip = len(values) // 1000
+    return Evidence(raster.kind, float(values[skip]), float(values[-1 - skip]), widened_to, tuple(map(float, strays)))
+
+
+def _widened_to(distinct: np.ndarray, kind: str) -> float | None:
+    """The white whose 256 steps the sorted values all lie on, if chance could hardly have put them there."""
+    if distinct[0] < 0:
+        return None
+    values = distinct[distinct > 0][:: 1 + len(distinct) // 32]
+    if kind == "float" and len(values) >= 3 and distinct[-1] <= 1:
+        return 1.0 if (abs(values * 255 - np.rint(values * 255)) < 1e-3).all() else None
+    for step, white in _WIDENINGS:
+        enough = len(values) * math.log2(step) >= 16 and distinct[-1] <= white
+        if enough and (abs(values - step * np.rint(values / step)) <= 0.5).all():
+            return white
+    return None
+
+
+def _pooled(sample: list[Evidence]) -> Evidence:
+    """Pictures of one kind as one. The outer deciles count, so that a stray picture does not flatten the others."""
+    skip = len(sample) // 10
+    low = sorted(one.low for one in sample)[skip]
+    high = sorted(one.high for one in sample)[-1 - skip]
+    whites = sorted(one.widened_to for one in sample if one.widened_to and high <= one.widened_to)
+    return Evidence(sample[0].kind, low, high, whites[len(whites) // 2] if 2 * len(whites) > len(sample) else None)
+
+
+def _is_conventional(value_range: Range) -> bool:
+    return value_range[0] == 0 and value_range[1] in (1, *WHITES)
+
+
+class RangesNeeded(Exception):
+    """Raised by a deep picture that is met before the job's sample has been looked at."""
+
+
+class RangeConflict(ImageError):
+    """Pictures seem to be in another value range than the index's."""
+
+    @classmethod
+    def of(cls, seen: Evidence, known: Range | None) -> "RangeConflict":
+        low, high = seen.own_range()
+        index = f"the index's range is {known[0]:g}:{known[1]:g}" if known else "the index has only other ranges"
+        return cls(
+            f"values from {seen.low:g} to {seen.high:g} suggest the range {low:g}:{high:g}, but {index}; "
+            "state the range of the new pictures with --range LO:HI (value_range in Python)"
+        )
+
+
+@dataclass(frozen=True)
+class ValueRanges:
+    """All that one job needs to choose the Encoding of any picture."""
+
+    rule: Range | None = None
+    """The range that the user gave for the whole index."""
+    stated: Range | None = None
+    """The range that the user gave for this job's pictures."""
+    found: dict[str, Range] = field(default_factory=dict)
+    """By kind, the range that the index's first such pictures showed."""
+    whites: dict[str, list[float]] = field(default_factory=dict)
+    """By kind, the conventional whites that those pictures suited one by one."""
+    query: bool = False
+    sampled: bool = False
+
+    def with_sample(self, sample: Iterable[Evidence], known_files: bool = False) -> "ValueRanges":
+        """Take in a sample of the job's pictures. Raises RangeConflict if they are not in the index's range.
+
+        `known_files` says that the pictures are the index's own, which need no check.
+        """
+        by_kind: dict[str, list[Evidence]] = {}
+        for one in sample:
+            by_kind.setdefault(one.kind, []).append(one)
+        found, whites = dict(self.found), dict(self.whites)
+        for kind, pictures in by_kind.items() if not (self.rule or self.stated) else ():
+            if kind in found:
+                doubtful = [one for one in pictures if not self._converts(one) and one.low < one.high]
+                if doubtful and not known_files and not self._fits(_pooled(doubtful)):
+                    raise RangeConflict.of(_pooled(doubtful), found[kind])
+            elif not self.query:
+                found[kind] = _pooled(pictures).own_range()
+                whites[kind] = sorted({one.white for one in pictures if one.white and one.low < one.high})
+        return replace(self, found=found, whites=whites, sampled=True)
+
+    def _converts(self, seen: Evidence) -> bool:
+        """Whether a picture shows its range beyond doubt, and the index's range is as conventional."""
+        known = self.found[seen.kind]
+        return bool(seen.widened_to and seen.is_certain) and seen.kind in self.whites and _is_conventional(known)
+
+    def _fits(self, seen: Evidence) -> bool:
+        low, high = known = self.found[seen.kind]
+        if not _is_conventional(known):
+            return 2 * low - high <= seen.low <= high and low <= seen.high <= 2 * high - low
+        overshoots = not seen.widened_to and high < seen.high <= _OVERSHOOT * high and seen.low >= -high / 4
+        return overshoots or seen.white in (high, *self.whites.get(seen.kind, ()))
+
+    def encoding(self, raster: Raster) -> tuple[Encoding, tuple[float, ...]]:
+        """A picture's or a batch's encoding, and all its no-data values. Raises RangesNeeded or RangeConflict."""
+        if raster.kind == "fixed":
+            opaque = raster.white or 255.0
+            given = self.rule
+            black, white = given if given and 1 < given[1] <= opaque else (0.0, opaque)
+            return Encoding(black, white, opaque if raster.alpha else None), raster.no_data
+        if not (self.sampled or self.rule or self.stated):
+            raise RangesNeeded
+        seen = evidence_of(raster)
+        black, white = self.stated or self._range_of(seen, raster.kind)
+        opaque = 65535.0 if str(raster.pixels.dtype).endswith(("uint16", "u2")) and white < 65535 else white
+        if raster.alpha and opaque > white and float(to_numpy(_alpha_grid(raster)).max()) <= white:
+            opaque = white  # alpha has the same depth as the colours
+        width = white - black
+        strays = [value for value in (seen.strays if seen else ()) if not black - width / 2 <= value <= white + width]
+        return Encoding(black, white, opaque if raster.alpha else None), (*raster.no_data, *strays)
+
+    def _range_of(self, seen: Evidence | None, kind: str) -> Range:
+        known = self.rule or self.found.get(kind)
+        if seen is None:
+            return known or (0.0, 1.0)
+        if known is None:
+            own = seen.own_range()
+            is_clear = seen.widened_to or seen.is_certain or own in ((0, 1), (0, 255), *self.found.values())
+            if self.query and not is_clear and seen.low < seen.high:
+                raise RangeConflict.of(seen, None)
+            return own
+        if not self.rule and self._converts(seen):
+            return seen.own_range()
+        low, high = known
+        far_outside = seen.high > high + _GROSSLY * (high - low) or seen.low < low - _GROSSLY * (high - low)
+        far_inside = kind == "float" and seen.white == 1 and seen.low < seen.high and high - low >= 128
+        other_depth = self.query and not self.rule and seen.widened_to and not self._fits(seen)
+        if far_outside or far_inside or other_depth:
+            raise RangeConflict.of(seen, known)
+        return known
+
+
+def _alpha_grid(raster: Raster) -> np.ndarray:
+    height, width = raster.pixels.shape[-3:-1]
+    return raster.region(slice(None, None, max(1, height // 48)), slice(None, None, max(1, width // 64)))[..., -1]

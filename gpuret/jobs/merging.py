@@ -1,0 +1,92 @@
+"""Adding one collection's rows to another."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from gpuret.ingest.digests import WHOLE
+from gpuret.ingest.opening import file_digests, source_at
+from gpuret.ingest.roots import Roots
+from gpuret.runtime.errors import StoreError
+from gpuret.runtime.tensors import take
+from gpuret.store.collection import Collection
+from gpuret.store.names import Names
+from gpuret.store.rows import Change, RowTable
+
+
+def merge(into: Collection, other: Collection) -> None:
+    """Append `other`'s files in its own order. A file that both hold is kept once. Raises StoreError."""
+    if difference := into.settings.difference(other.settings, ignoring=("pages",)):
+        raise StoreError(f"indexes with different settings cannot be merged: the first has {difference}")
+    ours, theirs = into.manifest.ranges, other.manifest.ranges
+    for kind in ours.keys() & theirs.keys():
+        if ours[kind] != theirs[kind]:
+            raise StoreError(
+                f"the {kind} value ranges differ, {ours[kind]} and {theirs[kind]}; index both with --range"
+            )
+    renamed = _adopt_sources(into, other.roots)
+    into.manifest.ranges, into.manifest.whites = theirs | ours, other.manifest.whites | into.manifest.whites
+    into.begin_epoch()
+    table, place = into.table, into.first_place
+    for rows, features in other.batches():
+        names = rows.names.strings()
+        rows = replace(rows, names=Names.of(list(map(renamed, names))))
+        rows = rows.with_files(place=np.arange(place, place + len(names)))
+        place += len(names)
+        twins = table.names.find(rows.names)
+        for file in np.flatnonzero(twins >= 0).tolist():
+            digests = int(table.files["digest"][twins[file]]), int(rows.files["digest"][file])
+            stamps = int(table.files["stamp"][twins[file]]), int(rows.files["stamp"][file])
+            if not _are_one_file(
+                digests, stamps, (into.roots.locate(renamed(names[file])), other.roots.locate(names[file]))
+            ):
+                raise StoreError(
+                    f"both indexes have {renamed(names[file])!r}, for different pictures; remove it from one"
+                )
+        if len(wanted := rows.rows_of(np.flatnonzero(twins < 0))) < len(rows):
+            rows, features = (
+                rows.take(wanted).with_slots(np.arange(len(wanted))),
+                take(features, torch.from_numpy(wanted)),
+            )
+        into.record(Change(rows), features)
+    skipped = {renamed(name): reason for name, reason in other.skipped.items()}
+    lacking = table.names.find(list(skipped)) < 0
+    kept: dict[str, str | None] = {name: skipped[name] for name, lacks in zip(skipped, lacking) if lacks}
+    into.record(Change(RowTable.empty(table.tiled), skipped=kept))
+
+
+def _are_one_file(digests: tuple[int, int], stamps: tuple[int, int], paths: tuple[str | None, ...]) -> bool:
+    if min(digests) >= WHOLE or not min(digests):
+        return digests[0] == digests[1] != 0
+    # A digest from format 1 covers only the start of a file, so its time must agree too, or the file itself.
+    if digests[0] == digests[1] and stamps[0] == stamps[1] != 0:
+        return True
+    found = [file_digests(source) for path in paths if path and (source := source_at(path))]
+    return (
+        bool(found)
+        and all(one == found[0] and set(digests) <= one for one in found)
+        and (digests[0] != digests[1] or len(set(paths)) == len(found) == 2)
+    )
+
+
+def _adopt_sources(into: Collection, theirs: Roots) -> Callable[[str], str]:
+    """Make `into` know the other's sources. Returns what becomes of each of the other's names."""
+    roots, labels = into.roots, {}
+    for label, place in theirs.places.items():
+        # The same label at a place that is not here is taken for one data set under two mounts.
+        if label in roots.places and not (os.path.isdir(place) and os.path.isdir(roots.places[label])):
+            continue
+        if label not in roots.places and roots.split(label) is None and roots.prefix(place) is None:
+            roots.point(label, place)
+        roots.admit([place])
+        if roots.prefix(place) != label:
+            labels[label] = roots.prefix(place)
+
+    def renamed(name: str) -> str:
+        label, rest = (labels and theirs.split(name)) or ("", "")
+        return f"{labels[label]}/{rest}" if label in labels else name
+
+    return renamed

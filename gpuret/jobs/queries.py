@@ -1,0 +1,111 @@
+"""Describing pictures that are not added to an index."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuret.ingest.folders import Lister
+from gpuret.ingest.listing import Listing
+from gpuret.ingest.objects import Images
+from gpuret.ingest.ranges import ValueRanges
+from gpuret.ingest.roots import Roots
+from gpuret.ingest.rules import Box, Rules
+from gpuret.ingest.sources import Naming, list_images
+from gpuret.jobs.chunks import Chunk, SkipReporter
+from gpuret.jobs.extraction import Extraction
+from gpuret.methods.base import Extractor
+from gpuret.runtime.device import Resources
+from gpuret.runtime.errors import require
+from gpuret.runtime.tensors import Features, join, take
+from gpuret.store.collection import Collection
+from gpuret.store.names import Names
+from gpuret.store.rows import RowTable
+
+KEPT_OBJECTS = 64  # queries in memory that a result holds on to, to show them
+
+
+@dataclass
+class Queries:
+    """Q pictures in the order given, with their N rows on the device."""
+
+    table: RowTable
+    """A file for each query. Names may repeat."""
+    features: Features
+    sources: list[Any]
+    """For each query what a thumbnail is drawn from, or None."""
+    ranges: ValueRanges
+    box: Box | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return self.table.names.strings()
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of rows of each query."""
+        return np.diff(self.table.first_rows).tolist()
+
+
+def describe(
+    images: Images,
+    extractor: Extractor,
+    rules: Rules,
+    ranges: ValueRanges,
+    resources: Resources,
+    *,
+    workers: int | None = None,
+    box: Box | None = None,
+    roots: Roots | None = None,
+    indexed: Names | None = None,
+    convert: Callable[[Features], Features] = lambda features: features,
+) -> Queries:
+    """Extract and `convert` all pictures' features. Raises ImageError for the first that cannot be used.
+
+    Files are named as `roots` names them. Those among the `indexed` are taken to be in the index's value range.
+    """
+    tables: list[RowTable] = []
+    features: list[Features] = []
+    sources: dict[int, Any] = {}
+    with closing(Extraction(extractor, rules, ranges, resources, workers, box)) as job:
+        lister = Lister(Roots(roots.places if roots else None), job.reader)
+        reporter = SkipReporter(lister, strict=True)
+        job.reader.are_indexed = indexed is not None
+
+        def listings() -> Iterator[Listing]:
+            for listing in list_images(images, lister, Naming(), bool(rules.bands), in_order=True):
+                if job.reader.are_indexed and indexed is not None:
+                    job.reader.are_indexed = not listing.in_memory and bool((indexed.find(listing.names) >= 0).all())
+                kept = max(0, KEPT_OBJECTS - len(sources)) if listing.in_memory else len(listing)
+                sources.update(
+                    (place, listing.source(i)) for i, place in enumerate(listing.facts["place"][:kept].tolist())
+                )
+                yield listing
+
+        def collect(chunk: Chunk) -> None:
+            reporter.report(chunk)
+            tables.append(chunk.table(bool(rules.tile)))
+            features.append(convert(chunk.features))
+
+        job.run(listings(), collect, on_device=True, stop_at_problem=True)
+    require(tables, "there are no pictures among the queries")
+    table, rows = RowTable.join(tables), join(features)
+    if (np.diff(table.files["place"]) < 0).any():
+        order = table.rows_of(np.argsort(table.files["place"]))
+        table, rows = table.take(order), take(rows, torch.from_numpy(order))
+    shown = [sources.get(place) for place in table.files["place"].tolist()]
+    return Queries(table.with_slots(np.arange(len(table))), rows, shown, job.reader.plan.ranges, box)
+
+
+def describe_queries(
+    images: Images, collection: Collection, resources: Resources, value_range: Any = None, **how: Any
+) -> Queries:
+    """Pictures by a collection's rules, in the space of its features. `how` is `workers` and `box`."""
+    settings, projection = collection.settings, collection.projection
+    ranges = collection.value_ranges(replace(settings.rules, value_range=value_range).value_range, query=True)
+    how |= {"roots": collection.roots, "indexed": collection.table.names}
+    how |= {"convert": projection.project} if projection else {}
+    return describe(images, settings.method, settings.rules, ranges, resources, **how)

@@ -1,0 +1,119 @@
+"""Looking after a stored index without loading it for search."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from gpuret.jobs.merging import merge as merge_collections
+from gpuret.runtime.errors import require
+from gpuret.runtime.files import PathLike
+from gpuret.runtime.progress import progress, size_text
+from gpuret.store.collection import Collection
+from gpuret.store.folder import DamageError, Folder
+from gpuret.store.keys import Keys
+from gpuret.store.manifest import Manifest
+from gpuret.store.rows import Change, RowTable
+
+_QUICKLY_READ_BYTES = 1 << 30
+
+
+def _opened(path: PathLike, salvage: bool = False) -> Collection:
+    folder = Folder(path)
+    return folder.consistently(lambda manifest: Collection.open(folder, manifest, salvage))
+
+
+@contextmanager
+def _editing(path: PathLike, *, compact: bool = False) -> Iterator[Collection]:
+    folder = Folder(path)
+    folder.manifest()
+    with folder.writing():
+        collection = Collection.open(folder, folder.manifest())
+        yield collection
+        collection.write(folder, whole=compact)
+
+
+def drop_keys(collection: Collection, keys: str | Iterable[str]) -> int:
+    """Drop rows, where a file's or a page's name stands for all its rows. Returns how many."""
+    table = collection.table
+    rows = Keys(table).named_rows([keys] if isinstance(keys, str) else keys)
+    collection.record(Change(RowTable.empty(table.tiled), table.slots[rows]))
+    return len(rows)
+
+
+def remove(path: PathLike, keys: Iterable[str]) -> tuple[int, int]:
+    """Drop rows from a stored index. Returns how many were dropped, and how many are left."""
+    with _editing(path) as collection:
+        count = drop_keys(collection, keys)
+    return count, len(collection.table)
+
+
+def merge(path: PathLike, others: Sequence[PathLike], output: PathLike | None = None) -> int:
+    """Append other stored indexes to one, or to a new copy of it. Returns the number of rows."""
+    if output is None:
+        with _editing(path) as collection:
+            for other in others:
+                merge_collections(collection, _opened(other))
+        return len(collection.table)
+    folder = Folder(output)
+    require(not folder.exists(), f"{output} is already an index; choose a new folder")
+    collection = _opened(path)
+    for other in others:
+        merge_collections(collection, _opened(other))
+    with folder.writing():
+        collection.write(folder)
+    return len(collection.table)
+
+
+def compact(path: PathLike) -> tuple[int, int]:
+    """Rewrite a stored index without its removed and replaced rows. Returns its rows and shards."""
+    with _editing(path, compact=True) as collection:
+        pass
+    return len(collection.table), len(collection.manifest.shards)
+
+
+def relocate(path: PathLike, source: str, folder: PathLike) -> None:
+    """Say where a source's files are now."""
+    with _editing(path) as collection:
+        collection.roots.relocate(source, folder)
+
+
+def verify(path: PathLike, *, thorough: bool = True) -> list[str]:
+    """One line for each file of a stored index that is missing or damaged. Only sizes count unless `thorough`."""
+    folder = Folder(path)
+
+    def check(manifest: Manifest) -> list[str]:
+        problems = []
+        with progress("verifying", sum(blob.size for blob in manifest.blobs()), "bytes") as bar:
+            for blob in manifest.blobs():
+                try:
+                    folder.map(blob)() if thorough else folder.check_size(blob)
+                except DamageError as error:
+                    if folder.manifest().revision != manifest.revision:
+                        raise
+                    problems.append(str(error))
+                bar.update(blob.size)
+        return problems
+
+    return folder.consistently(check)
+
+
+def describe_index(path: PathLike) -> list[tuple[str, object]]:
+    """Facts about a stored index, as names and values."""
+    collection = _opened(path, salvage=True)
+    manifest, table = collection.manifest, collection.table
+    size = sum(shard.size for shard in manifest.shards)
+    if collection.damaged or verify(path, thorough=size < _QUICKLY_READ_BYTES):
+        state = "damaged: run gpuret verify"
+    else:
+        state = "unfinished: run gpuret index again" if manifest.unfinished else "complete"
+    left_out = int(table.files["left_out"].sum())
+    return [
+        ("rows", len(table)),
+        ("pictures", len(table.names)),
+        *([("left out", f"{left_out} tiles or pages")] if left_out else []),
+        ("state", state),
+        ("shards", f"{len(manifest.shards)}, {size_text(size)}"),
+        *((name, f"{value!s:.100}") for name, value in manifest.settings.items() if value is not None),
+        *((f"{kind} range", f"{low:g}:{high:g}") for kind, (low, high) in manifest.ranges.items()),
+        *((f"source {label}", place) for label, place in manifest.sources.items()),
+        *(("skipped", f"{place}: {reason}") for place, reason in collection.skipped_paths().items()),
+    ]
