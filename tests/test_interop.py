@@ -1,6 +1,5 @@
 """Results go straight into the libraries that users take them to."""
 
-import faiss
 import numpy as np
 import pytest
 from scipy.cluster.hierarchy import fcluster, linkage
@@ -46,6 +45,7 @@ def test_the_graph_suits_scikit_learn(index):
 
 
 def test_faiss_finds_the_same_neighbours(tmp_path):
+    faiss = pytest.importorskip("faiss")
     index = Index.build(textures(4, 6), "signature")
     index.export(tmp_path / "e.npz")
     vectors = np.load(tmp_path / "e.npz", allow_pickle=False)["vector"]

@@ -13,9 +13,9 @@ from gpuret.jobs import outputs
 from gpuret.runtime.device import Resources
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.search import diffusion
-from gpuret.search.engine import Engine, Request, result_of
+from gpuret.search.codes import columns_of, distances_of, encode
+from gpuret.search.engine import Engine, Request
 from gpuret.search.grid import Grid
-from gpuret.search.neighbours import columns_of, distances_of, encode
 from gpuret.search.scoring import Scorer
 from tests.pictures import assert_close, texture, textures
 
@@ -96,7 +96,7 @@ def test_near_duplicates_are_ordered_exactly_despite_the_matrix_product(k, memor
     engine = Engine(
         gpuret.Signature().distance, FeatureTable.of({"vector": x.to(device)}), Resources.choose(device, memory)
     )
-    distances, _, _ = result_of(engine.plan(None, Request(k, None, None, None)).complete())
+    distances, _, _ = engine.knn(Request(k, None, None, None))
     exact = without_self(torch.cdist(x.double(), x.double(), compute_mode="donot_use_mm_for_euclid_dist"))
     torch.testing.assert_close(distances.cpu().double(), exact.values[:, :k], rtol=1e-5, atol=0)
 
@@ -218,9 +218,7 @@ def test_diffusion_equals_a_dense_solve_and_follows_a_curve(device):
     x[:, 0], x[:, 1] = ((t / 6).repeat(2), torch.tensor([0.0, 0.12]).repeat_interleave(60))  # two parallel lines
     engine = Engine(gpuret.Signature().distance, FeatureTable.of({"vector": x.to(device)}), Resources.choose(device))
     request = Request(59, None, None, "diffusion")
-    plain, reranked = (
-        result_of(engine.plan(None, one).complete())[1] for one in (request._replace(rerank=None), request)
-    )
+    plain, reranked = (engine.knn(one)[1] for one in (request._replace(rerank=None), request))
     assert (reranked[30] < 60).all() and not (plain[30] < 60).all()
 
     graph = engine.graph(request)
@@ -229,7 +227,7 @@ def test_diffusion_equals_a_dense_solve_and_follows_a_curve(device):
     seed = (torch.eye(120, device=device) - diffusion.ALPHA * (half + half.T))[columns[0]][
         :, columns[0]
     ] @ graph._spread(distances, columns)[0]
-    assert seed[0] == pytest.approx(1, abs=0.01) and seed[diffusion.DEGREE + 1 :].abs().max() < 0.01
+    assert float(seed[0]) == pytest.approx(1, abs=0.01) and seed[diffusion.DEGREE + 1 :].abs().max() < 0.01
 
 
 def test_diffusion_serves_new_queries_and_every_row(index):

@@ -8,10 +8,11 @@ from torch import Tensor
 from gpuret.distances.base import Distance
 from gpuret.distances.closed_form import WeibullKL
 from gpuret.distances.copula_proxy import GaussianProxy
+from gpuret.distances.factors import cholesky, invert_lower
 from gpuret.kernels import tables
 from gpuret.kernels.density import Models, Pairs, mean_density
 from gpuret.runtime.tensors import Features
-from gpuret.stats import copula, student
+from gpuret.stats import student
 from gpuret.stats.points import base_points
 
 _MARGINS = WeibullKL()
@@ -25,6 +26,7 @@ class CopulaKL(Distance):
     the same `samples` base points, which `estimator` and `seed` choose, into samples of its own.
     """
 
+    non_negative = True
     resolution = 0.05
 
     levels: int
@@ -42,7 +44,7 @@ class CopulaKL(Distance):
         """Log samples (N, p, samples) of one level's models."""
         shape = model["shape"]
         points = base_points(self.estimator, self.samples, shape.shape[1], self.seed, shape.device).to(shape)
-        correlated = copula.cholesky(model["correlation"]).to(shape) @ points[1:]
+        correlated = cholesky(model["correlation"]).to(shape) @ points[1:]
         z = student.sample_z(correlated, points[0], model.get("dof"))
         return z.div_(shape[..., None]).add_(model["scale"].log()[..., None])
 
@@ -56,7 +58,7 @@ class CopulaKL(Distance):
                 slope=shape * -tables.CELLS_PER_Z,
                 offset=(shape * model["scale"].log() + tables.Z_HIGH) * tables.CELLS_PER_Z,
                 table=student.score_table(dof, shape),
-                whiten=copula.invert_lower(copula.cholesky(model["correlation"])).to(shape).contiguous(),
+                whiten=invert_lower(cholesky(model["correlation"])).to(shape).contiguous(),
                 dof=shape.new_zeros(len(rows)) if dof is None else dof.contiguous(),
             )
             samples = self.draw(model)
@@ -81,16 +83,12 @@ class CopulaKL(Distance):
         forward = self._cross(a, b, None)
         backward = forward if a is b else self._cross(b, a, None)
         out = (a["own"][:, None] + b["own"]).sub_(forward).sub_(backward.T).mul_(0.5)
-        return out if self._sampled else out.add_(_MARGINS.score(_margins(a), _margins(b)))
+        return out if self._sampled else out.add_(_MARGINS.score(a, b))
 
     def score_pairs(self, a: Features, b: Features, rows: Tensor, columns: Tensor) -> Tensor:
         crossed = self._cross(a, b, (rows, columns)) + self._cross(b, a, (columns, rows))
         out = (a["own"][rows] + b["own"][columns]).sub_(crossed).mul_(0.5)
-        return out if self._sampled else out.add_(_MARGINS.score_pairs(_margins(a), _margins(b), rows, columns))
+        return out if self._sampled else out.add_(_MARGINS.score_pairs(a, b, rows, columns))
 
     def proxy(self) -> Distance:
         return GaussianProxy()
-
-
-def _margins(prepared: Features) -> Features:
-    return {name: prepared[name] for name in ("shape", "log_scale")}

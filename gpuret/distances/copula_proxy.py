@@ -1,24 +1,32 @@
 """A closed-form stand-in for the copula distance, used to shortlist candidates."""
 
+from dataclasses import dataclass
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from gpuret.distances.base import Distance
+from gpuret.distances.base import VectorDistance
+from gpuret.distances.factors import cholesky, invert_lower
 from gpuret.runtime.tensors import Features
-from gpuret.stats.copula import cholesky, invert_lower
 
 POWER = 0.3
 _OPPONENT = [[3**-0.5] * 3, [2**-0.5, 0, -(2**-0.5)], [6**-0.5, -2 * 6**-0.5, 6**-0.5]]
 
 
-class GaussianProxy(Distance):
+@cache
+def _to_opponent_colours(device: torch.device) -> Tensor:
+    colours = torch.tensor(_OPPONENT, dtype=torch.float64, device=device)
+    return torch.kron(colours, torch.eye(6, dtype=torch.float64, device=device))
+
+
+@dataclass(frozen=True)
+class GaussianProxy(VectorDistance):
     """The symmetric KL between Gaussians matched to the magnitudes raised to POWER: one matrix product.
 
     With mean m, covariance S and P = S^-1, let A = [S + m m^T, m, 1] and B = [P, -2 P m, m^T P m].
-    Four times the divergence is A_1 . B_2 + B_1 . A_2 - 2 p.
+    Four times the divergence is A_1 . B_2 + B_1 . A_2 - 2 p. Its terms cancel, so it needs all of float32.
     """
-
-    block_side = 2048
 
     def prepare(self, features: Features) -> Features:
         shape, scale = features["shape"].double(), features["scale"].double()
@@ -30,7 +38,7 @@ class GaussianProxy(Distance):
         if dims == 18:
             # The divergence is the same in any axes. In opponent colours large entries of P meet small
             # entries of S, so float32 has far less to cancel.
-            turn = torch.kron(shape.new_tensor(_OPPONENT), torch.eye(6).to(shape))
+            turn = _to_opponent_colours(shape.device)
             mean, lower, inverse = turn @ mean, turn @ lower, inverse @ turn.T
         precision = inverse.mT @ inverse
         pull = precision @ mean
@@ -41,5 +49,9 @@ class GaussianProxy(Distance):
         b = torch.cat([precision[..., i, j], -2 * pull[..., 0], constant], -1)
         return {"halves": torch.stack([a.flatten(1), b.flatten(1)], 1).mul_(0.5).float()}
 
+    def vectors(self, a: Features, b: Features) -> tuple[Tensor, Tensor]:
+        return a["halves"].flip(1).flatten(1), b["halves"].flatten(1)
+
     def score(self, a: Features, b: Features) -> Tensor:
-        return a["halves"].flip(1).flatten(1) @ b["halves"].flatten(1).T
+        x, y = self.vectors(a, b)
+        return x @ y.T

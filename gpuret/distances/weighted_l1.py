@@ -20,6 +20,8 @@ def _on(values: tuple[float, ...], device: torch.device) -> Tensor:
 class WeightedL1(Distance):
     """Compares `correlogram` (N, D) by sum(w |a - b|), or if `relative` by d1 = sum(w |a - b| / (1 + a + b))."""
 
+    non_negative = True
+
     weights: tuple[float, ...]
     relative: bool
 

@@ -19,6 +19,7 @@ from gpuret.search.engine import Engine, Request
 from gpuret.search.matrix import matrix
 
 _ENTRY_BYTES = 96  # for each entry of a strip that is being ranked
+_STRIP_BYTES = 1 << 29
 _CURVE_LIMIT = 2000
 
 
@@ -64,12 +65,12 @@ def query_figures(relevant: Tensor) -> Tensor:
 def _strips(source: Engine | Tensor, rows: Tensor, rerank: str | None) -> Iterator[tuple[Tensor, Tensor]]:
     """Query rows and their rankings of the database."""
     count, engine = len(source), source if isinstance(source, Engine) else None
-    memory = engine.resources.memory if engine else 1 << 30
+    room = engine.resources.share("block") if engine else _STRIP_BYTES
     whole = source if isinstance(source, Tensor) else None
-    if engine and 2 * len(rows) > count and 4 * count * count < memory // 8:
+    if engine and 2 * len(rows) > count and 4 * count * count < engine.resources.share("matrix to rank"):
         whole = matrix(engine.scorer())  # symmetry halves the work
     with progress("ranking", len(rows), "queries") as bar:
-        for span in map(as_slice, spans(len(rows), min(memory // 4, 1 << 29) // (_ENTRY_BYTES * count))):
+        for span in map(as_slice, spans(len(rows), min(room, _STRIP_BYTES) // (_ENTRY_BYTES * count))):
             if whole is not None:
                 distances = whole[rows[span].to(whole.device)]
                 require(not distances.isnan().any(), "the matrix holds NaN")

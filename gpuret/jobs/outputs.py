@@ -10,8 +10,9 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import safetensors.torch
@@ -19,28 +20,31 @@ import torch
 import xxhash
 
 from gpuret.runtime.errors import GpuretError, StoreError
+from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.files import TEMPORARY, atomic, check_writable, exclusive, sync_folder
 from gpuret.runtime.progress import log, progress, size_text
 from gpuret.runtime.ranks import Team
 from gpuret.runtime.tensors import as_slice, spans
-from gpuret.search.engine import Engine, Request, Result, result_of
+from gpuret.search.codes import Found
+from gpuret.search.engine import Engine, Request, Result
 from gpuret.search.grid import Grid
 from gpuret.search.matrix import scored
-from gpuret.search.neighbours import Found, Neighbours
-from gpuret.search.plans import Plan
+from gpuret.search.plan import Plan
 from gpuret.search.scoring import Scorer
 
 CHECKPOINT_SECONDS = 1
 CHECKPOINT_RATIO = 10  # work for at least this many times as long as saving took
+LOCK_BYTES = 1 << 16  # locks cover whole pages, of the largest size in common use
+_HASHED_BYTES = 1 << 24
 _OWN_FILES = ("lock", "job.json", "matrix", "done")
 
 
-def _job_name(scorer: Scorer, request: Request | None) -> str:
+def _job_name(settings: object, *tables: FeatureTable) -> str:
     """A hash of all that determines the result."""
-    digest = xxhash.xxh3_128(repr((scorer.distance, scorer.symmetric, request)).encode())
-    for side in dict.fromkeys((scorer.a, scorer.b)):
-        for span in spans(len(side), 1 << 16):
-            for _, value in sorted(side.features.take(span).items()):
+    digest = xxhash.xxh3_128(repr(settings).encode())
+    for table in tables:
+        for span in spans(len(table), _HASHED_BYTES // max(1, table.row_bytes)):
+            for _, value in sorted(table.take(span).items()):
                 digest.update(value.cpu().contiguous().numpy().data)
         digest.update(b"|")
     return digest.hexdigest()
@@ -71,7 +75,9 @@ def _workplace(output: Path, job: str, grid: Grid, team: Team) -> Iterator[tuple
     with ExitStack() as stack:
         leaders_job, agreed = team.broadcast_from_first(lambda: (job, enter()))
         if leaders_job != job:
-            raise StoreError("the index changed while the ranks were loading it; run the job again")
+            raise StoreError(
+                "the ranks differ in their kind of device, or the index changed while they loaded it; run again"
+            )
         yield folder, agreed
         if team.is_first:
             (folder / "job.json").unlink()
@@ -96,24 +102,50 @@ def _remaining(done: np.ndarray, team: Team) -> Iterator[int]:
     return (int(todo[number]) for number in team.claim_work(len(todo)))
 
 
-def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    while data:
-        written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
+@contextmanager
+def _locked(file: BinaryIO, start: int, stop: int, team: Team) -> Iterator[None]:
+    """Keep other ranks off the pages that hold the bytes from `start` up to `stop`.
+
+    An NFS client may send back a whole page, and with it stale bytes over what another node wrote there. Taking
+    a lock makes it read the file afresh, and releasing one sends its writes. Windows has no such pages.
+    """
+    if team.size == 1 or os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    first, end = start - start % LOCK_BYTES, stop + -stop % LOCK_BYTES
+    fcntl.lockf(file, fcntl.LOCK_EX, end - first, first)
+    try:
+        yield
+    finally:
+        fcntl.lockf(file, fcntl.LOCK_UN, end - first, first)
+
+
+def _write_lines(file: BinaryIO, lines: np.ndarray, start: int, stride: int, team: Team) -> None:
+    """Write the rows of an array to an unbuffered file, the first at byte `start` and each `stride` further on."""
+    lines = np.ascontiguousarray(lines).view(np.uint8)
+    with _locked(file, start, start + (len(lines) - 1) * stride + lines.shape[1], team):
+        for number, line in enumerate(lines.reshape(1, -1) if lines.shape[1] == stride else lines):
+            file.seek(start + number * stride)
+            while len(line):
+                line = line[file.write(line.data) :]
 
 
 def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callable[[], None]) -> None:
-    """Stream the matrix to a .npy file. Ranks write disjoint byte ranges, which shared file systems allow."""
+    """Stream the matrix to a .npy file. `before_rename` is called on the first rank, once all of it is on disk."""
     shape = len(scorer.a), len(scorer.b)
     size = 4 * shape[0] * shape[1]
     check_writable(output)
     earlier = output.with_name(output.name + ".partial") / "matrix"
     if team.is_first:
-        free = shutil.disk_usage(output.parent).free + (512 * earlier.stat().st_blocks if earlier.exists() else 0)
+        # An earlier attempt's file is reused or deleted. It may be sparse, so this errs towards trying.
+        free = shutil.disk_usage(output.parent).free + (earlier.stat().st_size if earlier.exists() else 0)
         if size > free:
             need = f"the {shape[0]:,} x {shape[1]:,} matrix takes {size_text(size)}"
             raise GpuretError(f"{need}, and {output.parent} has {size_text(free)} free; use knn instead")
-    with _workplace(output, _job_name(scorer, None), scorer.grid(), team) as (folder, grid):
+    sides = [scorer.b.features] if scorer.symmetric else [scorer.a.features, scorer.b.features]
+    with _workplace(output, _job_name(scorer.distance, *sides), scorer.grid(), team) as (folder, grid):
 
         def begin() -> np.ndarray:
             if not ((folder / "done").exists() and (folder / "matrix").exists()):
@@ -132,15 +164,15 @@ def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callab
             def save(units: list[int]) -> None:
                 os.fsync(data.fileno())
                 while units:
-                    _write_at(marks.fileno(), memoryview(b"\1"), units.pop())
+                    _write_lines(marks, np.ones((1, 1), np.uint8), units.pop(), 1, team)
 
             checkpoints = _Checkpoints(save)
             total = grid.pairs() * int((done == 0).sum()) // max(1, len(grid) * team.size)
             with progress("scoring", total, "pairs", not team.is_first) as bar:
                 for unit in _remaining(done, team):
                     for rows, columns, values in scored(scorer, grid[unit]):
-                        for row, line in zip(rows, values.contiguous().cpu().numpy()):
-                            _write_at(data.fileno(), line.data.cast("B"), start + 4 * (row * shape[1] + columns.start))
+                        corner = start + 4 * (rows.start * shape[1] + columns.start)
+                        _write_lines(data, values.contiguous().cpu().numpy(), corner, 4 * shape[1], team)
                     checkpoints.done(unit)
                     bar.update(grid.pairs(grid[unit]))
             save(checkpoints.units)
@@ -152,20 +184,31 @@ def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callab
             sync_folder(output.parent)
 
 
-def write_knn(engine: Engine, request: Request, output: Path, team: Team, finish: Callable[[Result], None]) -> None:
-    """Search every row among the others. `finish` writes the output, on the first rank."""
-    job = _job_name(engine.scorer(), request)
+def write_knn(
+    engine: Engine,
+    request: Request,
+    output: Path,
+    team: Team,
+    finish: Callable[[Result], None],
+    queries: FeatureTable | None = None,
+) -> None:
+    """Search every row among the others, or the rows of `queries` among the engine's.
+
+    `finish` writes the output, on the first rank.
+    """
+    job = _job_name((engine.distance, request), engine.features, *([] if queries is None else [queries]))
     if request.rerank:
-        graphs: list[Neighbours] = []
+        graphs: list[Result] = []
         _search(engine.graph_plan(request), output.with_name(output.name + ".graph"), job, team, graphs.append)
-        engine.graph(request, team.broadcast_from_first(lambda: graphs[0].nearest().cpu()))
-    _search(engine.plan(None, request), output, job, team, lambda found: finish(result_of(found)))
+        engine.graph(request, team.broadcast_from_first(lambda: (graphs[0][0].cpu(), graphs[0][1].cpu(), None)))
+    _search(engine.plan(queries, request), output, job, team, finish)
 
 
-def _search(plan: Plan, output: Path, job: str, team: Team, finish: Callable[[Neighbours], None]) -> None:
+def _search(plan: Plan, output: Path, job: str, team: Team, finish: Callable[[Result], None]) -> None:
     """Each process keeps one file with its running best and the units that went into it."""
     into = plan.start()
-    with _workplace(output, job, plan.grid, team) as (folder, grid):
+    job = _job_name((job, type(plan).__name__, plan.kept))  # devices differ in what their running best holds
+    with _workplace(output, job, plan.grid(), team) as (folder, grid):
         mine = folder / f"{secrets.token_hex(8)}.best"
 
         def begin() -> np.ndarray:
@@ -183,13 +226,13 @@ def _search(plan: Plan, output: Path, job: str, team: Team, finish: Callable[[Ne
 
         checkpoints = _Checkpoints(save)
         units = _remaining(team.broadcast_from_first(begin), team)
-        replace(plan, grid=grid).perform(units, into, checkpoints.done, team.size, not team.is_first)
+        plan.perform(grid, units, into, checkpoints.done, team.size, not team.is_first)
         if not team.is_first:
             save(checkpoints.units)
         team.wait()
         if team.is_first:
             for path in set(folder.glob("*.best")) - {mine}:
                 state = safetensors.torch.load_file(path)
-                for span in map(as_slice, spans(len(state["rows"]), plan.scorer.memory >> 10)):
+                for span in map(as_slice, spans(len(state["rows"]), into.most_waiting)):
                     into.add(Found(state["rows"][span].to(into.device), state["codes"][span].to(into.device)))
-            finish(into)
+            finish(plan.finish(into))

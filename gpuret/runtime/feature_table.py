@@ -1,15 +1,17 @@
 """Rows of features that lie in several segments, such as the memory-mapped shards of an index."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuret.runtime.tensors import Features, allocate, as_slice, length, move, row_bytes, spans, take
+from gpuret.runtime.tensors import Features, allocate, as_slice, join, length, move, row_bytes, spans, take
 
 _COPY_ROWS = 1 << 16
+_LONG_RUN = 256  # rows side by side that are quicker to copy as a whole than to gather
 
 
 class Segment:
@@ -53,6 +55,11 @@ class FeatureTable:
         """The bytes that one row takes."""
         return row_bytes(self.segments[0].features) if self.segments else 0
 
+    @property
+    def device(self) -> torch.device | None:
+        """Where the rows lie, or None if there are no segments."""
+        return _device_of(self.segments[0].features) if self.segments else None
+
     def take(self, rows: range | Tensor | np.ndarray) -> Features:
         """Some rows, on the segments' device. Rows that lie side by side in one segment are views: do not write."""
         if not self.segments:
@@ -62,18 +69,15 @@ class FeatureTable:
         slots = self._slots_of(rows)
         if not len(slots):
             return take(self.segments[0].features, range(0))
-        first, last = np.searchsorted(self._starts, [slots.min(), slots.max()], "right") - 1
-        if first == last:
-            return self._from_segment(first, slots)
-        owners = np.searchsorted(self._starts, slots, "right") - 1
-        order = np.argsort(owners, kind="stable")
-        out: Features = {}
-        for group in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
-            part = self._from_segment(owners[group[0]], slots[group])
-            out = out or allocate(part, len(slots), next(iter(part.values())).device)
-            for name, value in out.items():
-                value.index_copy_(0, torch.from_numpy(group).to(value.device), part[name].to(value.device))
-        return out
+        jumps = np.flatnonzero(np.diff(slots) != 1) + 1
+        if len(jumps) > len(slots) // _LONG_RUN:
+            return self._gather(slots)
+        runs = (range(slots[start], slots[stop - 1] + 1) for start, stop in pairwise([0, *jumps, len(slots)]))
+        return _joined([part for run in runs for part in self._views(run)])
+
+    def select(self, rows: np.ndarray) -> "FeatureTable":
+        """A table of the rows numbered `rows`, (M,) int64. No features are copied."""
+        return FeatureTable(self.segments, self._slots_of(rows))
 
     def whole(self, device: torch.device) -> Features:
         """All rows as one tensor for each feature, (N, ...), on `device`."""
@@ -91,8 +95,38 @@ class FeatureTable:
         numbers = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
         return numbers if self.slots is None else self.slots[numbers]
 
-    def _from_segment(self, number: int, slots: np.ndarray) -> Features:
-        local = slots - self._starts[number]
-        side_by_side = bool((np.diff(local) == 1).all())
-        rows = range(local[0], local[-1] + 1) if side_by_side else torch.from_numpy(local)
-        return take(self.segments[number].features, rows)
+    def _views(self, slots: range) -> Iterator[Features]:
+        """Consecutive slots, as a view into each segment that they touch."""
+        first, last = np.searchsorted(self._starts, [slots.start, slots.stop - 1], "right") - 1
+        for number in range(first, last + 1):
+            start = self._starts[number]
+            yield take(self.segments[number].features, range(max(0, slots.start - start), slots.stop - start))
+
+    def _gather(self, slots: np.ndarray) -> Features:
+        """Slots in any order, with one gather from each segment."""
+        if len(self.segments) == 1:
+            return _rows_at(self.segments[0].features, slots)
+        order = np.argsort(slots, kind="stable")
+        ordered = slots[order]
+        bounds = np.searchsorted(ordered, self._starts)
+        parts = [
+            _rows_at(
+                self.segments[number].features, ordered[bounds[number] : bounds[number + 1]] - self._starts[number]
+            )
+            for number in np.flatnonzero(np.diff(bounds))
+        ]
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return _rows_at(_joined(parts), places)
+
+
+def _device_of(features: Features) -> torch.device:
+    return next(iter(features.values())).device
+
+
+def _joined(parts: list[Features]) -> Features:
+    return join([parts[0], *(move(part, _device_of(parts[0])) for part in parts[1:])])
+
+
+def _rows_at(features: Features, rows: np.ndarray) -> Features:
+    return take(features, torch.tensor(rows, device="cpu").to(_device_of(features), non_blocking=True))

@@ -22,7 +22,17 @@ EXTRACTION_SHARES = {
     "batches": 0.5,  # the temporaries of the batches being extracted
     "waiting features": 0.125,  # features on their way to the index
 }
-SEARCH_SHARES = {"prepared rows": 0.4, "prepared queries": 0.05}
+SEARCH_SHARES = {
+    "prepared rows": 0.55,  # what a distance and its proxy compute once for each row of the index
+    "prepared queries": 0.05,
+    "block": 0.175,  # a block's scores or candidates with their temporaries, or those of preparing rows
+    "block rows": 0.125,  # the prepared rows of a block's two sides
+    "kernel temporaries": 0.06,
+    "waiting neighbours": 0.04,  # candidates on their way into the running best
+    # Results are held beside the working memory above, but these two have no other bound.
+    "pairs within a radius": 1.0,
+    "matrix to rank": 0.125,
+}
 SHARES = EXTRACTION_SHARES | SEARCH_SHARES
 
 Part = TypeVar("Part")

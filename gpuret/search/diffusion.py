@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpuret.runtime.memory import working_elements
 from gpuret.runtime.tensors import as_slice, spans
-from gpuret.search.neighbours import columns_of, distances_of, encode
+from gpuret.search.codes import columns_of, distances_of, encode
 
 DEGREE = 12
 REACH = 1000
@@ -24,10 +24,16 @@ def _affinity(distances: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
 
 
 class Diffusion:
-    """The symmetrically normalised graph S = A + A^T, with A stored as (N, DEGREE) lists."""
+    """The symmetrically normalised graph S = A + A^T, with A stored as (N, DEGREE) lists.
+
+    It is made from every row's nearest other rows: `distances` and `neighbours`, both (N, DEGREE).
+    """
 
     def __init__(self, distances: Tensor, neighbours: Tensor) -> None:
         self.neighbours = neighbours
+        # Affinities need distances from 0 up, so negative scores are counted from the least.
+        self.origin = distances.min().clamp_max(0) if distances.numel() else 0.0
+        distances = distances - self.origin
         self.scale = _local_scale(distances)
         weights = _affinity(distances, self.scale[:, None], self.scale[neighbours])
         for span in spans(len(neighbours), 1 << 16):
@@ -43,6 +49,7 @@ class Diffusion:
 
         The new distances run from 0, the best, to 1. Rows that nothing reaches get 1 + their old distance.
         """
+        distances = distances - distances[:, :1].clamp_max(self.origin)
         out = distances + 1
         reach = min(REACH, columns.shape[1])
         for span in map(as_slice, spans(len(columns), working_elements(columns.device) // (DEGREE * max(1, reach)))):

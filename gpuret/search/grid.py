@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 Block = tuple[range, range]
+"""Some rows and some columns of a matrix."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,17 @@ class Grid:
         return len(block[0]) * len(block[1]) * (2 if self.symmetric and block[0] != block[1] else 1)
 
 
+def halves_of_range(span: range) -> list[range]:
+    """The two halves of a range, or none if it cannot be divided."""
+    return [span[: len(span) // 2], span[len(span) // 2 :]] if len(span) > 1 else []
+
+
 def halves(block: Block, symmetric: bool) -> list[Block]:
+    """The parts to try when a block is too large: none for one entry, and in a symmetric job no mirror images."""
     rows, columns = block
-    top, bottom = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-    if symmetric and rows == columns:
+    if symmetric and rows == columns and len(rows) > 1:
+        top, bottom = halves_of_range(rows)
         return [(top, top), (bottom, bottom), (bottom, top)]
     if len(rows) >= len(columns):
-        return [(top, columns), (bottom, columns)]
-    return [(rows, columns[: len(columns) // 2]), (rows, columns[len(columns) // 2 :])]
+        return [(half, columns) for half in halves_of_range(rows)]
+    return [(rows, half) for half in halves_of_range(columns)]

@@ -1,11 +1,6 @@
-"""A running best for every row, kept while blocks of distances go by.
-
-A neighbour is one int64: the distance's bits, which order like the non-negative float, above the
-column. Sorting these sorts by distance, with ties to the lower column.
-"""
+"""A running best for every row, kept on the device while blocks of scores go by."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,134 +9,143 @@ from gpuret.runtime.device import Resources, free_memory
 from gpuret.runtime.errors import GpuretError
 from gpuret.runtime.progress import size_text
 from gpuret.runtime.tensors import as_slice, spans
-from gpuret.search.scoring import Scorer
+from gpuret.search.codes import EMPTY, Found, concatenate, distances_of, encode, in_order, smallest
+from gpuret.search.grid import Block
 
-EMPTY = 0x7F800000 << 32 | 0xFFFFFFFF  # an infinite distance
 _GROUP = 32
+_NEIGHBOUR_BYTES = 20  # its code, and its distance and column in the result
+_FOUND_BYTES = 56  # a row and a code, while they are being sorted
+_UNCHECKED_BYTES = 1 << 20  # asking the system how much is free would cost more than a search this small
 
 
-class Found(NamedTuple):
-    """Neighbours in any order."""
-
-    rows: Tensor
-    codes: Tensor
+def waiting_is_free(device: torch.device) -> bool:
+    """Whether a result can be read at no cost. A GPU runs dry while the host waits for it."""
+    return device.type == "cpu"
 
 
-def encode(distances: Tensor, columns: Tensor) -> Tensor:
-    return (distances.clamp_min(0) + 0.0).view(torch.int32).long() << 32 | columns
-
-
-def distances_of(codes: Tensor) -> Tensor:
-    return (codes >> 32).int().view(torch.float32)
-
-
-def columns_of(codes: Tensor) -> Tensor:
-    return codes & 0xFFFFFFFF
-
-
-def in_order(found: Found) -> Found:
-    codes, order = found.codes.sort()
-    rows, order = found.rows[order].sort(stable=True)
-    return Found(rows, codes[order])
-
-
-def concatenate(parts: list[Found]) -> Found:
-    return Found(*map(torch.cat, zip(*parts)))
-
-
-def _at_most(values: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
-    """Where values[i, j] <= limits[i]. One fast pass of group minima rules most entries out."""
+def at_most(values: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows and columns, each (P,), where values (N, M) are within their row's limit (N,). This waits for them."""
     count, width = values.shape
-    if width % _GROUP or width < 8 * _GROUP:
-        return (values <= limits[:, None]).nonzero(as_tuple=True)  # type: ignore[return-value]
-    groups = width // _GROUP
-    # Reduce over a strided axis, so that the pass is vectorised along the contiguous one.
-    if values.is_contiguous():
-        grouped = values.view(count, _GROUP, groups)
+    if width < 8 * _GROUP:
+        i, j = (values <= limits[:, None]).nonzero(as_tuple=True)
+        return i, j
+    # One fast pass of group minima rules most entries out. It reduces over a strided axis, so that it is
+    # vectorised along the contiguous one.
+    whole = width - width % _GROUP
+    if values.stride(1) == 1:
+        grouped = values[:, :whole].unflatten(1, (_GROUP, -1))
         i, group = (grouped.amin(1) <= limits[:, None]).nonzero(as_tuple=True)
         hit, member = (grouped[i, :, group] <= limits[i, None]).nonzero(as_tuple=True)
-        return i[hit], member * groups + group[hit]
-    grouped = values.T.unflatten(0, (groups, _GROUP))
-    group, i = (grouped.amin(1) <= limits).nonzero(as_tuple=True)
-    hit, member = (grouped[group, :, i] <= limits[i, None]).nonzero(as_tuple=True)
-    return i[hit], group[hit] * _GROUP + member
+        i, j = i[hit], member * (whole // _GROUP) + group[hit]
+    else:
+        grouped = values.T[:whole].view(whole // _GROUP, _GROUP, count)
+        group, i = (grouped.amin(1) <= limits).nonzero(as_tuple=True)
+        hit, member = (grouped[group, :, i] <= limits[i, None]).nonzero(as_tuple=True)
+        i, j = i[hit], group[hit] * _GROUP + member
+    if whole < width:
+        last_i, last_j = at_most(values[:, whole:], limits)
+        i, j = torch.cat([i, last_i]), torch.cat([j, last_j + whole])
+    return i, j
+
+
+def check_radius_result(pairs: int, resources: Resources) -> None:
+    """Raise GpuretError if `pairs` neighbours cannot fit the budget or the free memory."""
+    size = _FOUND_BYTES * pairs
+    if size > resources.share("pairs within a radius"):
+        remedy = "lower it, use k, or raise memory"
+    elif size > _UNCHECKED_BYTES and size > free_memory(resources.device):
+        remedy = "lower it, or use k"
+    else:
+        return
+    raise GpuretError(f"the radius matches too many pairs: {pairs:,} or more, which take {size_text(size)}; {remedy}")
 
 
 class Neighbours:
-    """The k nearest columns of each row, or with `k` None all within `radius`."""
+    """The `k` nearest columns of each of `count` rows or, with `k` None, all within `radius`.
+
+    Whatever a call is given is taken in whole or, if memory runs out, not at all.
+    """
 
     def __init__(self, count: int, k: int | None, radius: float | None, resources: Resources) -> None:
-        self.count, self.k, self.device = count, k, resources.device
-        if (size := 20 * count * (k or 0)) > free_memory(self.device):
-            raise GpuretError(f"{k} neighbours of {count:,} images take {size_text(size)}; lower k, or use pairwise")
-        self.limits = torch.full((count,), math.inf if radius is None else radius, dtype=torch.float32).to(self.device)
-        self.best = torch.full((count, k or 0), EMPTY, dtype=torch.int64, device=self.device)
-        nothing = self.best.new_empty(0)
+        self.count, self.k, self.resources, self.device = count, k, resources, resources.device
+        size = _NEIGHBOUR_BYTES * count * (k or 0)
+        if size > _UNCHECKED_BYTES and size > free_memory(self.device):
+            raise GpuretError(f"the neighbours of {count:,} images take {size_text(size)}; lower k, or use pairwise")
+        limit = math.inf if radius is None or radius > torch.finfo(torch.float32).max else radius
+        self._limits = torch.full((count,), limit, dtype=torch.float32, device=self.device)
+        self._best = torch.full((count, k or 0), EMPTY, dtype=torch.int64, device=self.device)
+        nothing = self._best.new_empty(0)
         self._waiting, self._waiting_size = [Found(nothing, nothing)], 0
-        self._most_waiting = max(1 << 10, min(resources.memory >> 10, max(1 << 16, count * (k or 0) // 2)))
+        room = resources.count("waiting neighbours", _FOUND_BYTES)
+        self.most_waiting = max(1 << 10, min(room, max(1 << 16, count * (k or 0) // 2)))
+
+    def offer(self, scores: Tensor, block: Block, mirror: bool) -> None:
+        """Keep the best of a block's scores (rows, columns), and if `mirror` those of its transpose too.
+
+        With k, this waits for the device only where that is free.
+        """
+        rows, columns = block
+        sides = [(scores, rows, columns), (scores.T, columns, rows)] if mirror else [(scores, rows, columns)]
+        self._absorb_if_due()
+        merged, found = [], []
+        for values, mine, theirs in sides:
+            limits = self._limits[as_slice(mine)]
+            if self.k and not (waiting_is_free(self.device) and limits.max().item() < math.inf):
+                merged.append((mine, *self._merged(as_slice(mine), smallest(values, self.k) + theirs.start)))
+            else:
+                i, j = at_most(values, limits)
+                found.append(Found(i + mine.start, encode(values[i, j], j + theirs.start)))
+        self._queue(found)
+        for mine, best, limits in merged:
+            self._best[as_slice(mine)], self._limits[as_slice(mine)] = best, limits
+
+    def merge(self, rows: range, codes: Tensor) -> None:
+        """Take in candidates (rows, any number) in a search with k, without waiting for the device."""
+        self._best[as_slice(rows)], self._limits[as_slice(rows)] = self._merged(as_slice(rows), codes)
 
     def add(self, *found: Found) -> None:
-        """Take in candidates: all of them or, if memory runs out, none."""
-        if self._waiting_size > self._most_waiting:
-            self._absorb()
-        self._waiting += found
-        self._waiting_size += sum(len(part.rows) for part in found)
+        """Take in listed candidates. In a search by radius they must lie within it."""
+        self._absorb_if_due()
+        self._queue(list(found))
 
-    def _absorb(self) -> None:
+    def _queue(self, found: list[Found]) -> None:
+        size = self._waiting_size + sum(len(part.rows) for part in found)
         if self.k is None:
-            if (size := 64 * self._waiting_size) > free_memory(self.device):
-                raise GpuretError(f"the radius matches too many pairs, over {size_text(size)}; lower it, or use k")
-            self._most_waiting = 2 * self._waiting_size
-            return
-        rows, codes = in_order(concatenate(self._waiting))
-        touched, which, counts = rows.unique_consecutive(return_inverse=True, return_counts=True)
-        rank = torch.arange(len(rows), device=self.device) - (counts.cumsum(0) - counts)[which]
-        fresh = self.best.new_full((len(touched), self.k + 1), EMPTY)
-        fresh[which, rank.clamp_max_(self.k)] = codes  # the last column swallows the surplus
-        for span in map(as_slice, spans(len(touched), self._most_waiting // max(1, self.k))):
-            both = torch.cat([self.best[touched[span]], fresh[span, : self.k]], 1)
-            fresh[span, : self.k] = both.sort(1).values[:, : self.k]
-        limits = torch.minimum(self.limits[touched], distances_of(fresh[:, self.k - 1]))
-        self.best[touched], self.limits[touched] = fresh[:, : self.k], limits
-        self._waiting, self._waiting_size = [Found(rows[:0], codes[:0])], 0
+            check_radius_result(size, self.resources)
+        self._waiting += found
+        self._waiting_size = size
 
     def nearest(self) -> Tensor:
-        """Sorted codes, (count, k)."""
+        """Each row's sorted codes, (count, k), filled up with EMPTY."""
         if self.k and self._waiting_size:
             self._absorb()
-        return self.best
+        return self._best
 
     def found(self) -> Found:
+        """All neighbours so far, in any order."""
         if self.k is None:
             return concatenate(self._waiting)
         rows, ranks = (self.nearest() != EMPTY).nonzero(as_tuple=True)
-        return Found(rows, self.best[rows, ranks])
+        return Found(rows, self._best[rows, ranks])
 
-    def offer(self, scorer: Scorer, rows: range, columns: range, own: int | None) -> None:
-        """Score a block and keep its winners, for its mirror image too. Row i is column i + `own`, and left out."""
-        bounds = scorer.distance.screen(*(prepared := scorer.prepared(rows, columns)))
-        values = scorer.block(rows, columns, prepared) if bounds is None else bounds
+    def _merged(self, rows: slice | Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """The lists and limits that these rows have once they take in `codes`."""
+        best = torch.cat([self._best[rows], codes], 1).topk(self._best.shape[1], largest=False).values
+        return best, distances_of(best[:, -1])
 
-        def winners(mirrored: bool) -> Found:
-            view, mine, theirs = (values.T, columns, rows) if mirrored else (values, rows, columns)
+    def _absorb_if_due(self) -> None:
+        if self.k and self._waiting_size > self.most_waiting:
+            self._absorb()
 
-            def exact(i: Tensor, j: Tensor) -> Tensor:
-                if bounds is None:
-                    return view[i, j]
-                return scorer.distance.score_pairs(*(prepared[::-1] if mirrored else prepared), i, j)
-
-            limits = self.limits[as_slice(mine)]
-            enough = (self.k or 0) + (own is not None)
-            if self.k and enough < len(theirs) and limits.isinf().any():
-                j = view.topk(enough, 1, largest=False, sorted=False).indices
-                i = torch.arange(len(mine), device=self.device)[:, None].expand_as(j)
-                limits.clamp_max_(exact(i.flatten(), j.flatten()).view_as(j).amax(1).clamp_min_(0))
-            i, j = _at_most(view, limits if bounds is None else limits * limits)
-            distances = exact(i, j)
-            keep = distances <= limits[i]
-            i, j = i + mine.start, j + theirs.start
-            if own is not None:
-                keep &= i + own != j
-            return Found(i[keep], encode(distances[keep], j[keep]))
-
-        self.add(*map(winners, (False, True) if scorer.symmetric and rows != columns else (False,)))
+    def _absorb(self) -> None:
+        """Move the waiting candidates into the lists."""
+        k = self._best.shape[1]
+        rows, codes = in_order(concatenate(self._waiting))
+        touched, which, counts = rows.unique_consecutive(return_inverse=True, return_counts=True)
+        rank = torch.arange(len(rows), device=self.device) - (counts.cumsum(0) - counts)[which]
+        fresh, limits = self._best.new_full((len(touched), k + 1), EMPTY), self._limits[touched]
+        fresh[which, rank.clamp_max_(k)] = codes  # the last column swallows the surplus
+        for span in map(as_slice, spans(len(touched), self.most_waiting // k)):
+            fresh[span, :k], limits[span] = self._merged(touched[span], fresh[span, :k])
+        self._best[touched], self._limits[touched] = fresh[:, :k], limits
+        self._waiting, self._waiting_size = [Found(rows[:0].clone(), codes[:0].clone())], 0
