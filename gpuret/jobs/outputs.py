@@ -197,15 +197,22 @@ def write_knn(
     `finish` writes the output, on the first rank.
     """
     job = _job_name((engine.distance, request), engine.features, *([] if queries is None else [queries]))
-    if request.rerank:
-        graphs: list[Result] = []
-        _search(engine.graph_plan(request), output.with_name(output.name + ".graph"), job, team, graphs.append)
-        engine.graph(request, team.broadcast_from_first(lambda: (graphs[0][0].cpu(), graphs[0][1].cpu(), None)))
-    _search(engine.plan(queries, request), output, job, team, finish)
+    with ExitStack() as stack:
+        if request.rerank:  # the graph's work is kept until the output is whole
+            graph_output = output.with_name(output.name + ".graph")
+            graph = stack.enter_context(_searched(engine.graph_plan(request), graph_output, job, team))
+            engine.graph(request, team.broadcast_from_first(lambda: graph and (graph[0].cpu(), graph[1].cpu(), None)))
+        result = stack.enter_context(_searched(engine.plan(queries, request), output, job, team))
+        if result is not None:
+            finish(result)
 
 
-def _search(plan: Plan, output: Path, job: str, team: Team, finish: Callable[[Result], None]) -> None:
-    """Each process keeps one file with its running best and the units that went into it."""
+@contextmanager
+def _searched(plan: Plan, output: Path, job: str, team: Team) -> Iterator[Result | None]:
+    """The plan's result on the first rank, and None on the others. The work stays on disk until this is left.
+
+    Each process keeps one file with its running best and the units that went into it.
+    """
     into = plan.start()
     job = _job_name((job, type(plan).__name__, plan.kept))  # devices differ in what their running best holds
     with _workplace(output, job, plan.grid(), team) as (folder, grid):
@@ -235,4 +242,4 @@ def _search(plan: Plan, output: Path, job: str, team: Team, finish: Callable[[Re
                 state = safetensors.torch.load_file(path)
                 for span in map(as_slice, spans(len(state["rows"]), into.most_waiting)):
                     into.add(Found(state["rows"][span].to(into.device), state["codes"][span].to(into.device)))
-            finish(plan.finish(into))
+        yield plan.finish(into) if team.is_first else None

@@ -75,7 +75,11 @@ def smallest(values: Tensor, count: int, stable: bool = True) -> Tensor:
         # The smallest values lie in the groups with the smallest minima, so one cheap pass rules out most.
         size = min(_LARGEST_GROUP, 1 << int(math.log2(width / count) / 2))
         whole = width - width % size
-        groups = columns_of(smallest(values[:, :whole].unflatten(1, (-1, size)).amin(2), count, stable))
+        if values.stride(1) == 1:
+            minima = values[:, :whole].unflatten(1, (-1, size)).amin(2)
+        else:  # a reduction runs through memory in the order of its output, so a transpose is reduced as it lies
+            minima = values.T[:whole].unflatten(0, (-1, size)).amin(1).T
+        groups = columns_of(smallest(minima, count, stable))
         members = (groups[..., None] * size + columns[:size]).flatten(1)
         columns = torch.cat([members, columns[whole:].expand(height, -1)], 1) if whole < width else members
         values = values.gather(1, columns)

@@ -120,7 +120,7 @@ class EuclideanPlan(Plan):
             mirrored = Found(columns_of(found.codes), encode(distances_of(found.codes), found.rows))
             into.add(*([found, mirrored] if mirror else [found]))
         elif self.attempt < _LAST_ATTEMPT:
-            into.offer(squared_distances(x, y, lower_bounds=True), block, mirror)
+            into.offer(squared_distances(x, y, lower_bounds=True), block, mirror, stable=False)
         else:
             into.offer(exact_distances(x, y), block, mirror)
 

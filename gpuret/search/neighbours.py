@@ -79,10 +79,10 @@ class Neighbours:
         room = resources.count("waiting neighbours", _FOUND_BYTES)
         self.most_waiting = max(1 << 10, min(room, max(1 << 16, count * (k or 0) // 2)))
 
-    def offer(self, scores: Tensor, block: Block, mirror: bool) -> None:
+    def offer(self, scores: Tensor, block: Block, mirror: bool, stable: bool = True) -> None:
         """Keep the best of a block's scores (rows, columns), and if `mirror` those of its transpose too.
 
-        With k, this waits for the device only where that is free.
+        With k, this waits for the device only where that is free. Unless `stable`, ties may go either way.
         """
         rows, columns = block
         sides = [(scores, rows, columns), (scores.T, columns, rows)] if mirror else [(scores, rows, columns)]
@@ -91,7 +91,8 @@ class Neighbours:
         for values, mine, theirs in sides:
             limits = self._limits[as_slice(mine)]
             if self.k and not (waiting_is_free(self.device) and limits.max().item() < math.inf):
-                merged.append((mine, *self._merged(as_slice(mine), smallest(values, self.k) + theirs.start)))
+                codes = smallest(values, self.k, stable) + theirs.start
+                merged.append((mine, *self._merged(as_slice(mine), codes)))
             else:
                 i, j = at_most(values, limits)
                 found.append(Found(i + mine.start, encode(values[i, j], j + theirs.start)))

@@ -92,7 +92,7 @@ class PreparedRows:
         with self._lock:
             if self._table is None and self.kept_bytes and (self._segments or not few):
                 self._table = self._completed() if self._segments else FeatureTable.of(self._prepare(range(len(self))))
-                self._segments = []
+            self._segments = []
             return self._table
 
     def select(self, rows: np.ndarray) -> "PreparedRows":

@@ -15,6 +15,7 @@ MAX_EXPONENT = tl.constexpr(tables.MAX_EXPONENT)
 HALF_LOG_TWO_PI = tl.constexpr(math.log(2 * math.pi) / 2)
 SIDE = 32
 WARPS = 4
+GEODESIC_WARPS = 8  # its float64 values take twice the registers
 
 
 @triton.jit
@@ -143,4 +144,6 @@ def geodesic_matrix(
     b = torch.cat([log_det_b[..., None].double(), unit_b, inverse_b], 2).flatten(1)
     subbands, entries = unit_a.shape[1:]
     weights = closed_form.geodesic_weights(math.isqrt(entries), beta)
-    return launch(geodesic_kernel, a, b, *weights, SUBBANDS=subbands, ENTRIES=entries, SIDE=SIDE, num_warps=WARPS)
+    return launch(
+        geodesic_kernel, a, b, *weights, SUBBANDS=subbands, ENTRIES=entries, SIDE=SIDE, num_warps=GEODESIC_WARPS
+    )
