@@ -62,6 +62,7 @@ def test_euclidean_neighbours_are_those_of_float64(kind, way):
     x = AWKWARD[kind](random_vectors(1500, 9)).to(way)
     engine, queries = engine_of(x, "32M"), x[:40].flip(1)
     assert_exact(engine.knn(nearest(3)), None, x, nearest(3))
+    assert_exact(engine.search({"vector": queries[:1]}, [1], nearest(5)), queries[:1], x, nearest(5))
     radius = within(float(brute_force(queries, x).quantile(0.01)) * 1.0001)
     for request in (nearest(1), nearest(200), radius):
         assert_exact(engine.search_table(FeatureTable.of({"vector": queries}), request), queries, x, request)
@@ -88,11 +89,10 @@ def test_distances_that_float32_cannot_tell_apart_are_ordered(way):
 def test_ordinary_rows_are_proven_at_once_and_only_the_others_are_redone(way, monkeypatch):
     x = (1e3 + random_vectors(2500, 16)).to(way)
     x[:2400:60] = x[0] + 1e-4 * random_vectors(40, 16, 1).to(way)
-    x[7] = 1e12
+    x[7] = 1e5
     searched = count_calls(monkeypatch, exact.Plan, "complete", lambda plan: len(plan.scorer.a))
     columns = engine_of(x).knn(nearest(2))[1]
     expected = brute_force(x, x).fill_diagonal_(torch.inf).argsort(dim=1, stable=True)[:, :2]
-    columns[7] = expected[7]  # the stray's distances differ only in float64's last bits
     assert torch.equal(columns, expected)
     assert searched[0] == 2500 and 40 <= searched[1] < 250 and sum(searched[2:]) <= 1
 

@@ -50,10 +50,18 @@ def _extended(x: Tensor, centre: Tensor, slack: float, length_at: int) -> Tensor
     return out
 
 
+def _bounds_from(differences: Tensor) -> Tensor:
+    """Strict lower bounds on the squared lengths of (..., D), (...). Their slack is a share of the length itself."""
+    squares = torch.linalg.vector_norm(differences, dim=-1).square_().clamp_max_(LARGEST_SQUARE)
+    return squares.mul_(1 - float32_slack(differences.shape[-1])).sub_(UNDERFLOW)
+
+
 def squared_distances(x: Tensor, y: Tensor, lower_bounds: bool) -> Tensor:
     """(N, D) against (M, D) by one matrix product, (N, M): as rounding leaves them, or as strict lower bounds."""
     if not len(x) or not len(y):
         return x.new_empty((len(x), len(y)))
+    if lower_bounds and len(x) == 1:  # a lone row is its own centre, which leaves nothing to multiply
+        return _bounds_from(y - x)[None]
     centre, slack = centre_of(x), float32_slack(x.shape[1]) if lower_bounds else 0.0
     left, right = _extended(x, centre, slack, -1), _extended(y, centre, slack, -2)
     left[:, :-2].mul_(-2)
@@ -88,11 +96,7 @@ def group_members(x: Tensor, y: Tensor, rows: Tensor, groups: Tensor, squares: b
     for span in map(as_slice, spans(len(rows), working_elements(x.device) // (GROUP * x.shape[1]))):
         columns = groups[span, None] * GROUP + members
         left, right = x[rows[span], None], y[columns.clamp_max(len(y) - 1)]
-        if squares:
-            values = right.sub_(left).square_().sum(2).clamp_max_(LARGEST_SQUARE)
-            values.mul_(1 - float32_slack(x.shape[1])).sub_(UNDERFLOW)
-        else:
-            values = right.mul_(left).sum(2)
+        values = _bounds_from(right.sub_(left)) if squares else right.mul_(left).sum(2)
         out[span] = values.masked_fill_(columns >= len(y), math.inf)
     return out
 

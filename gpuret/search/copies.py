@@ -64,7 +64,7 @@ def _hashes(table: FeatureTable, step: int) -> np.ndarray:
     """A random linear hash of each row's float32 bits, (N,) int64."""
     out, weights = np.empty(len(table), np.int64), None
     for span in spans(len(table), step):
-        bits = torch.cat([_flat(value).float() for value in table.take(span).values()], 1).view(torch.int32)
+        bits = torch.cat([_flat(value).float() for _, value in sorted(table.take(span).items())], 1).view(torch.int32)
         if weights is None:
             drawn = np.random.default_rng(0).integers(1 << 63, size=bits.shape[1])
             weights = torch.from_numpy(drawn).to(bits.device)

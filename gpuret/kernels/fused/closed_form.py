@@ -60,6 +60,7 @@ def margins_kernel(
     SIDE: tl.constexpr,
     WEIBULL: tl.constexpr,
 ) -> None:
+    """`out` (rows, columns) gets the symmetrised KL of two sets of `_margin_fields`."""
     left, right = locate(a, b, columns, 4 * MARGINS, SIDE)
     total = tl.zeros((SIDE, SIDE), tl.float32)
     for margin in range(MARGINS):

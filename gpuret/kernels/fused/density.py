@@ -43,6 +43,7 @@ def density_kernel(
     GAUSSIAN: tl.constexpr,
     MARGINS: tl.constexpr,
 ) -> None:
+    """`out` (pair_count,) gets the LISTED pairs, or else all pairs with the model running fastest."""
     for step in range(PAIRS):
         # The last program repeats the last pair, which spares every load a mask.
         pair = tl.minimum(tl.program_id(0).to(tl.int64) * PAIRS + step, pair_count - 1)
@@ -108,6 +109,7 @@ def constants(dims: int, count: int, listed: bool, gaussian: bool, margins: bool
 
 
 def mean_density(models: Models, samples: Tensor, pairs: Pairs | None, gaussian: bool, margins: bool) -> Tensor:
+    """N models over log samples (M, p, n) -> (N, M), or (P,) for listed pairs."""
     slope, offset, table, whiten, dof = (field.contiguous() for field in models)
     out = samples.new_empty(len(pairs[0]) if pairs else len(samples) * len(dof))
     words = table.view(torch.int64)

@@ -246,6 +246,7 @@ def exact_kernel(
     DIMS: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
+    """`out` (rows, columns) gets the Euclidean distances, summed in float64."""
     left, right = locate(a, b, columns, DIMS, SIDE)
     total = tl.zeros((SIDE, SIDE), tl.float64)
     for d in range(DIMS):

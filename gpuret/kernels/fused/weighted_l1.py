@@ -22,6 +22,7 @@ def weighted_l1_kernel(
     SIDE: tl.constexpr,
     RELATIVE: tl.constexpr,
 ) -> None:
+    """`out` (rows, columns) gets the weighted distances."""
     left, right = locate(a, b, columns, DIMS, SIDE)
     total = tl.zeros((SIDE, SIDE), tl.float32)
     for d in range(DIMS):
