@@ -6,7 +6,7 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from sklearn.cluster import DBSCAN, AgglomerativeClustering
 from sklearn.metrics import adjusted_rand_score, silhouette_score
-from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
+from sklearn.neighbors import KNeighborsClassifier, LocalOutlierFactor, NearestNeighbors
 
 from gpuret import Index
 from tests.pictures import assert_close, textures
@@ -36,8 +36,10 @@ def test_the_matrix_suits_scipy_and_scikit_learn(index):
 def test_the_graph_suits_scikit_learn(index):
     hits = index.knn(5)
     graph = hits.to_sparse()
-    assert graph.nnz == 125 and (graph.data == 0).sum() == 2
-    assert_close(NearestNeighbors(metric="precomputed").fit(graph).kneighbors(graph, 5)[0], hits.distances)
+    assert graph.nnz == 25 + 125 and (graph.data == 0).sum() == 25 + 2
+    assert_close(NearestNeighbors(metric="precomputed").fit(graph).kneighbors(n_neighbors=5)[0], hits.distances)
+    factors = [LocalOutlierFactor(4, metric="precomputed").fit(x).negative_outlier_factor_ for x in (graph, index.pairwise())]
+    assert_close(*factors)
     assert (KNeighborsClassifier(3, metric="precomputed").fit(graph, LABELS).predict(graph) == LABELS).all()
     radius = float(hits.distances.max())
     clusters = DBSCAN(radius, min_samples=2, metric="precomputed")

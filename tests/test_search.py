@@ -48,7 +48,7 @@ def test_radius_matches_none_some_or_all(index):
     values = index.pairwise().unique()
     gap = int(values[len(values) // 2 :].diff().argmax()) + len(values) // 2
     for radius in (0, float(values[gap : gap + 2].mean()), float("inf")):
-        expected = (index.pairwise() <= radius).fill_diagonal_(False).cpu().numpy()
+        expected = (index.pairwise() <= radius).cpu().numpy()
         graph = index.knn(radius=radius).to_sparse()
         graph.data[:] = 1
         assert (graph.toarray() == expected).all()

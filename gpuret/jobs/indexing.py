@@ -151,7 +151,7 @@ class Adding:
         earlier = table.files["digest"][files] if len(table.names) else 0
         is_usable = np.array([reason is None for reason in pictures.sources])
         is_replaced = (files >= 0) & ~same & (is_usable | ((facts["digest"] != earlier) & (facts["digest"] != 0)))
-        skipped: dict[str, str | None] = {n: why for n, why in problems.items() if collection.skipped.get(n) != why}
+        skipped: dict[str, str | None] = {n: why for n, why in problems.items() if self.selection.skipped.get(n) != why}
         dropped = table.slots[table.rows_of(files[is_replaced])]
         collection.record(Change(chunk.table(table.tiled), dropped, skipped), chunk.features)
 
@@ -161,7 +161,7 @@ class Adding:
         gone = self.selection.gone(self.lister) if prune else np.empty(0, np.int64)
         forgotten = [
             *self.selection.stale_skips(self.lister),
-            *self._collection.skipped.keys() & table.names.strings(gone),
+            *self.selection.skipped.keys() & table.names.strings(gone),
         ]
         self._collection.record(
             Change(RowTable.empty(table.tiled), table.slots[table.rows_of(gone)], dict.fromkeys(forgotten))

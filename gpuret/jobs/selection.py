@@ -29,6 +29,8 @@ class Selection:
 
     def __init__(self, collection: Collection, folder: Folder | None) -> None:
         self._collection, self._folder, self._table = collection, folder, collection.table
+        self.skipped = collection.skipped
+        """As they were when the job began."""
         self._is_seen = np.zeros(len(self._table.names), bool)
         self._shards = list(collection.manifest.shards)
         self._shard_ends = np.cumsum([shard.rows or 0 for shard in self._shards])
@@ -41,7 +43,7 @@ class Selection:
 
     def __call__(self, listing: Listing) -> Listing:
         """The pictures to read, with their places and with what the index knows of them."""
-        table, facts, skipped = self._table, listing.facts, self._collection.skipped
+        table, facts, skipped = self._table, listing.facts, self.skipped
         self.listed += len(listing)
         facts["place"] += self._collection.first_place
         if self._folder and listing.in_memory:
@@ -98,7 +100,7 @@ class Selection:
 
     def stale_skips(self, lister: Lister) -> list[str]:
         """Skipped names that the job's sources speak for but did not list: they are gone, or hold pictures now."""
-        unseen = self._collection.skipped.keys() - self._skips_seen
+        unseen = self.skipped.keys() - self._skips_seen
         return [
             name for name in unseen if _is_within(name, lister.scopes, lister) and _is_listed_or_absent(lister, name)
         ] + self.mended

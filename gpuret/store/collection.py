@@ -1,7 +1,7 @@
 """An index's contents: its row table and features, in memory, in a folder, or partly in each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy, deepcopy
+from copy import deepcopy
 from itertools import pairwise
 from pathlib import Path
 
@@ -104,7 +104,8 @@ class Collection:
 
     def copy(self) -> "Collection":
         """A collection that can be changed while this one is being searched. No rows are copied."""
-        other = copy(self)
+        other = object.__new__(Collection)
+        vars(other).update(vars(self))
         other.manifest, other.roots = msgspec.structs.replace(self.manifest), deepcopy(self.roots)
         other._unapplied, other._segments, other._unsaved = map(list, (self._unapplied, self._segments, self._unsaved))  # type: ignore
         return other
