@@ -34,8 +34,9 @@ def _best_correlation(x: np.ndarray, start: Model, dof: float) -> np.ndarray:
 def likelihood_gap(x: np.ndarray, fitted: Model) -> float:
     """Nats by which the optimum beats `fitted`, for magnitudes (n, p) and the same margins."""
 
-    def loss(root: float) -> float:
-        model = replace(fitted, dof=root**-2, correlation=_best_correlation(x, fitted, root**-2))
+    def loss(inv_sqrt_dof: float) -> float:
+        dof = inv_sqrt_dof**-2
+        model = replace(fitted, dof=dof, correlation=_best_correlation(x, fitted, dof))
         return -float(model.copula_log_density(x).sum())
 
     best = optimize.minimize_scalar(loss, bounds=(200**-0.5, 2**-0.5), options={"xatol": 2e-4})

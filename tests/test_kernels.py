@@ -11,7 +11,7 @@ import torch
 
 import gpuret
 from gpuret import kernels
-from gpuret.kernels.correlogram import TIE, Geometry, level_counts
+from gpuret.kernels.correlogram import TIE, Geometry, bin_counts
 from gpuret.methods import METHODS
 from gpuret.methods.correlogram import frequencies
 from tests import twins
@@ -41,6 +41,7 @@ def test_triton_equals_pytorch_in_the_interpreter(module):
 def test_triton_compiles_without_spills_or_tf32(capability, module):
     for name, usage in json.loads(run_twins(capability, module)).items():
         assert (usage["spilled"], usage["tf32"]) == (0, False), name
+        assert usage["shared"] <= 99 << 10, name  # the most that a program gets on sm_86 and sm_89
 
 
 @needs_cuda
@@ -87,9 +88,8 @@ def test_a_kernel_that_cannot_run_is_reported_once_and_its_twin_takes_over(monke
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_hot_paths_stay_on_their_device_and_never_read_it(name, monkeypatch):
+def test_hot_paths_stay_on_their_device_and_never_read_it(name):
     """The meta device holds no values: reading one fails, and so does mixing in a CPU tensor."""
-    monkeypatch.setattr("gpuret.stats.copula.unsettled", lambda nats: nats.new_zeros(2, dtype=int))  # once a batch
     method = METHODS[name]()
     features = method.extract(torch.empty(3, 1, 1 if method.gray else 3, 64, 80, device="meta"))
     if name == "signature":
@@ -122,7 +122,7 @@ def plain_correlogram(response, thresholds, across, partners):
 def test_counts_equal_a_plain_loop(geometry, device):
     response = np.random.default_rng(0).standard_normal((300, 7)).astype(np.float32)
     response[:, 0] = 9  # a whole column at the top level, longer than a byte can count
-    counts = level_counts(torch.tensor(response, device=device)[None], (0.1, 0.5, 1.0, 2.0), geometry)
+    counts = bin_counts(torch.tensor(response, device=device)[None], (0.1, 0.5, 1.0, 2.0), geometry)
     assert_close(frequencies(counts)[0], plain_correlogram(response, (0.1, 0.5, 1.0, 2.0), *geometry), 1e-6)
 
 

@@ -5,7 +5,7 @@ import torch
 from pytorch_wavelets import DTCWTForward
 from scipy import ndimage
 
-from gpuret.transforms.dtcwt import dtcwt, dtcwt_power
+from gpuret.transforms.dtcwt import dtcwt, dtcwt_log_magnitudes
 from gpuret.transforms.dwt import dwt
 from gpuret.transforms.gabor import GaborBank
 
@@ -26,7 +26,8 @@ def test_dtcwt_equals_pytorch_wavelets(size, device):
     x = noise(2, 3, *size)
     for level, expected in enumerate(DTCWTForward(J=4, biort="near_sym_b", qshift="qshift_b")(x)[1], 1):
         assert relative_error(torch.stack(dtcwt(x.to(device), level), -1), expected) < 1e-5
-        assert relative_error(dtcwt_power(x.to(device), level), expected.square().sum(-1)) < 1e-5
+        power = (2 * dtcwt_log_magnitudes(x.to(device), level)).exp()
+        assert relative_error(power, expected.square().sum(-1)) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore:Level value")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache, wraps
 from importlib import import_module
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,10 +31,18 @@ def triton_runs(device: torch.device) -> bool:
     return True
 
 
+def _deciding_tensor(arguments: tuple[Any, ...]) -> Tensor:
+    for value in arguments:
+        if isinstance(value, Tensor):
+            return value
+    return arguments[0][0]
+
+
 def twinned(operation: Callable[P, R]) -> Callable[P, R]:
     """Let a PyTorch operation run as its Triton twin: the function of the same name in the same file under `fused`.
 
-    The twin runs if the first tensor among the arguments is float32 on a device where Triton works. It must
+    The twin runs if the first tensor among the arguments is float32 on a device where Triton works. If there is
+    none, the first argument must be a tuple that starts with a tensor, and that one decides. The twin must
     not change its arguments. If it cannot be compiled or launched, that is said once, and from then on this
     one operation runs in PyTorch on that device. `operation.__wrapped__` is always the PyTorch path.
     """
@@ -43,7 +51,7 @@ def twinned(operation: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(operation)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
-        x = next(value for value in args if isinstance(value, Tensor))
+        x = _deciding_tensor(args)
         if x.dtype == torch.float32 and x.device not in failed_on and triton_runs(x.device):
             try:
                 return getattr(import_module(home), operation.__name__)(*args, **kwargs)

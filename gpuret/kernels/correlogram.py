@@ -1,4 +1,4 @@
-"""Counting, in one subband, the pixels of each level and the pairs of pixels that share a level."""
+"""Counting, in one subband, the pixels in each bin and the pairs of pixels that share a bin."""
 
 from typing import NamedTuple
 
@@ -8,20 +8,23 @@ from torch import Tensor
 
 from gpuret.kernels import twinned
 
-LEVELS = 4
+BINS = 4
 TIE = 1e-3  # gray levels: neighbours this close are both maxima, whatever the rounding
 
 Offset = tuple[int, int]
 
 
 class Geometry(NamedTuple):
+    """The directions in which a subband is counted, as offsets of (rows, columns)."""
+
     across: Offset | None
     """A pixel counts only if it is no lower than its two neighbours this way. None keeps all."""
     partners: tuple[Offset, ...]
+    """Where each pixel's partners lie."""
 
 
 def overlap(x: Tensor, offset: Offset) -> tuple[Tensor, Tensor]:
-    """Views of each pixel, and of its partner at (rows, columns) `offset`, where both lie inside."""
+    """Two views of x (..., H, W): each pixel, and its partner at (rows, columns) `offset`, where both lie inside."""
     first, second = (
         [slice(max(0, -sign * step), max(0, size - max(0, sign * step))) for step, size in zip(offset, x.shape[-2:])]
         for sign in (1, -1)
@@ -30,7 +33,7 @@ def overlap(x: Tensor, offset: Offset) -> tuple[Tensor, Tensor]:
 
 
 def ridges(response: Tensor, across: Offset | None) -> Tensor:
-    """The float32 response with its non-maxima and negative values set to 0.
+    """The float32 response (..., H, W) with its non-maxima and negative values set to 0.
 
     Comparisons here and below go through sign bits, which a CPU does ten times faster than booleans.
     """
@@ -45,17 +48,17 @@ def ridges(response: Tensor, across: Offset | None) -> Tensor:
 
 
 @twinned
-def level_counts(response: Tensor, thresholds: tuple[float, ...], geometry: Geometry) -> Tensor:
-    """(B, H, W) -> integers (B, 1 + partners, LEVELS): the pixels, then the pairs at each offset.
+def bin_counts(response: Tensor, thresholds: tuple[float, ...], geometry: Geometry) -> Tensor:
+    """(B, H, W) -> integers (B, 1 + partners, BINS): the pixels, then the pairs at each offset.
 
-    A value has level i if it is above thresholds[i] and not above the next.
+    A value is in bin i if it is above thresholds[i] and not above the next.
     """
     values = ridges(response, geometry.across).view(torch.int32)  # these order as the floats do
-    # Level i becomes a 1 in byte i of an int32. Then AND finds the matches of all levels, and one sum counts them.
-    scratch, code = torch.empty_like(values), torch.full_like(values, 256 ** (LEVELS - 1))
-    for level, threshold in enumerate(np.array(thresholds, np.float32).view(np.int32).tolist()):
+    # Bin i becomes a 1 in byte i of an int32. Then AND finds the matches of all bins, and one sum counts them.
+    scratch, code = torch.empty_like(values), torch.full_like(values, 256 ** (BINS - 1))
+    for byte, threshold in enumerate(np.array(thresholds, np.float32).view(np.int32).tolist()):
         not_above = torch.sub(values, threshold + 1, out=scratch).bitwise_right_shift_(31)
-        code.add_(not_above, alpha=256**level - 256**level // 256)
+        code.add_(not_above, alpha=256**byte - 256**byte // 256)
     counts = [_byte_sums(code)]
     for offset in geometry.partners:
         counts.append(_byte_sums(torch.bitwise_and(*overlap(code, offset), out=overlap(scratch, offset)[0])))
@@ -64,5 +67,5 @@ def level_counts(response: Tensor, thresholds: tuple[float, ...], geometry: Geom
 
 def _byte_sums(plane: Tensor) -> Tensor:
     columns = torch.cat([rows.sum(1, dtype=torch.int32) for rows in plane.split(255, 1)], 1)
-    shifts = torch.arange(0, 8 * LEVELS, 8, dtype=torch.int32, device=plane.device)[:, None]
+    shifts = torch.arange(0, 8 * BINS, 8, dtype=torch.int32, device=plane.device)[:, None]
     return (columns[:, None] >> shifts).bitwise_and_(255).sum(2, dtype=torch.int32).long()

@@ -7,11 +7,13 @@ from msgspec import Meta
 from torch import Tensor
 
 from gpuret.distances.copula import CopulaKL
+from gpuret.kernels.samples import join_samples
+from gpuret.kernels.weibull import fit_weibull
 from gpuret.methods.subbands import SubbandModel
 from gpuret.methods.weibull import margins
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
-from gpuret.stats import copula, weibull
+from gpuret.stats import copula
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,10 @@ class Copula(SubbandModel):
         require(enough, f"samples={self.samples} is too few to whiten Sobol points; use at least 32")
 
     def fit(self, *batches: Tensor) -> Features:
-        """Inference from margins."""
-        shape, log_scale = weibull.fit(*batches)
-        sizes = [len(y) for y in batches]
-        shapes, log_scales = (value.to(batches[0].dtype)[..., None].split(sizes) for value in (shape, log_scale))
-        sample = copula.Sample(*((y - m).mul_(k) for y, k, m in zip(batches, shapes, log_scales)))
+        """Fit the margins of log magnitudes (b, p, n), and then the copula with the margins held fixed."""
+        y, lengths = join_samples(batches)
+        shape, log_scale = fit_weibull(y, lengths)
+        sample = copula.Sample((y - log_scale.to(y.dtype)[..., None]).mul_(shape.to(y.dtype)[..., None]), lengths)
         if self.gaussian:
             return margins(shape, log_scale) | {"correlation": copula.fit_gaussian(sample)}
         correlation, dof = copula.fit_student(sample)

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 
 from gpuret.distances.base import Distance
 from gpuret.distances.weighted_l1 import WeightedL1
-from gpuret.kernels.correlogram import LEVELS, TIE, Geometry, Offset, level_counts
+from gpuret.kernels.correlogram import BINS, TIE, Geometry, Offset, bin_counts
 from gpuret.methods.base import Method
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
@@ -36,7 +36,7 @@ def _shipped(name: str) -> dict[str, Any]:
 
 
 def frequencies(counts: Tensor) -> Tensor:
-    """(..., 1 + partners, LEVELS) -> how often a level's partner has that level too, (..., LEVELS, partners).
+    """(..., 1 + partners, BINS) -> how often a pixel's partner is in its bin too, (..., BINS, partners).
 
     The papers add the matches at +k and at -k and halve the sum; both are the same pairs.
     """
@@ -71,7 +71,7 @@ class Correlogram(Method):
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """The axes that the feature vector flattens."""
-        return self.scales, self.directions, LEVELS, len(self.distances)
+        return self.scales, self.directions, BINS, len(self.distances)
 
     def validate(self) -> None:
         require(1 <= len(self.distances) <= 16, "distances must list between 1 and 16 values")
@@ -80,9 +80,9 @@ class Correlogram(Method):
         if any(mine[f.name] != tuned.get(f.name) for f in fields(self) if f.name not in ("thresholds", "weights")):
             tuned = {}
         thresholds = self.thresholds or tuple(tuned.get("thresholds", self.plain_thresholds))
-        thresholds *= self.scales if len(thresholds) == LEVELS else 1
-        require(len(thresholds) == LEVELS * self.scales, f"thresholds needs {LEVELS} or {LEVELS * self.scales} values")
-        rising = all(a < b for i, (a, b) in enumerate(pairwise(thresholds), 1) if i % LEVELS)
+        thresholds *= self.scales if len(thresholds) == BINS else 1
+        require(len(thresholds) == BINS * self.scales, f"thresholds needs {BINS} or {BINS * self.scales} values")
+        rising = all(a < b for i, (a, b) in enumerate(pairwise(thresholds), 1) if i % BINS)
         require(rising, "thresholds must rise within each scale")
         size = math.prod(self.shape)
         weights = self.weights or tuple(tuned.get("weights", (1.0,)))
@@ -96,7 +96,7 @@ class Correlogram(Method):
     def _count(self, subbands: Iterable[Subband], windows: int) -> Features:
         assert self.thresholds
         counts = [
-            level_counts(response, self.thresholds[LEVELS * scale : LEVELS * (scale + 1)], geometry)
+            bin_counts(response, self.thresholds[BINS * scale : BINS * (scale + 1)], geometry)
             for scale, response, geometry in subbands
         ]
         pooled = torch.stack(counts, 1).unflatten(0, (-1, windows)).sum(1)
@@ -141,6 +141,7 @@ class GWC(Correlogram):
 
     @property
     def bank(self) -> GaborBank:
+        """The filters that these options describe."""
         return GaborBank(self.scales, self.orientations, self.low, self.high)
 
     @property

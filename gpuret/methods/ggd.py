@@ -25,9 +25,10 @@ class _DwtModel(SubbandModel):
         wavelet_filters(self.wavelet)
 
     def coefficients(self, pixels: Tensor) -> list[Tensor]:
-        """For each level, the detail coefficients (B, 3 C, n)."""
+        """Pixels (B, windows, C, H, W) -> for each level, the detail coefficients (B, 3 C, n)."""
         x, divisor = self.centred(pixels)
-        x /= divisor[:, None, :, None, None]
+        if self.normalize:
+            x /= divisor[:, None, :, None, None]
         return [pooled(self._inner(x, level)) for level in self.levels]
 
     def _inner(self, x: Tensor, level: int) -> Tensor:

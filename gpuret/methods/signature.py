@@ -57,6 +57,7 @@ class Signature(Calibrated):
         return 32
 
     def extract(self, pixels: Tensor) -> Features:
+        """`statistics` (B, D), and float16 `deviations` (B, 3, D) between quadrants; (B, 9, D) with `any_angle`."""
         upright = statistics(pixels)
         whole, deviations = upright[:, 0], _contrasts(upright[:, 1:])
         if self.any_angle:

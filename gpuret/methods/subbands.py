@@ -14,7 +14,7 @@ from torch import Tensor
 from gpuret.methods.base import Method
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
-from gpuret.transforms.dtcwt import dtcwt_power
+from gpuret.transforms.dtcwt import dtcwt_log_magnitudes
 
 _PERIOD = 256
 _FLOOR = 1e-3  # gray levels: above the rounding noise of a flat region, far below any texture
@@ -27,7 +27,7 @@ def _pattern(device: torch.device) -> Tensor:
 
 
 def dithered(pixels: Tensor, amplitude: float) -> Tensor:
-    """Add a fixed noise pattern, different in each channel, so that equal channels are not singular."""
+    """Pixels (..., C, H, W) plus a fixed noise pattern, which keeps equal channels from being singular."""
     channels, height, width = pixels.shape[-3:]
     pattern = _pattern(pixels.device)[:channels]
     if max(height, width) > _PERIOD:
@@ -42,6 +42,8 @@ def pooled(subbands: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SubbandModel(Method):
+    """A method that fits a distribution to the coefficients of each wavelet level."""
+
     levels: tuple[Annotated[int, Meta(ge=1, le=8)], ...] = (2,)
     """The decomposition levels modelled. Their distances are summed."""
     normalize: bool = False
@@ -58,23 +60,24 @@ class SubbandModel(Method):
         return 8 << max(self.levels)
 
     def centred(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Dithered zero-mean pixels, and the (B, C) divisor that normalisation asks for."""
+        """Dithered zero-mean pixels (B, windows, C, H, W), and the divisor (B, C) that normalisation asks for."""
         x = dithered(pixels, self.dither)
         x -= x.mean((1, 3, 4), keepdim=True)
         if not self.normalize:
             return x, x.new_ones((len(x), x.shape[2]))
-        return x, (x * x).mean((1, 3, 4)).sqrt_().clamp_min_(_FLOOR)
+        # Row by row, a norm needs no temporary and keeps the float32 sums short.
+        variance = torch.linalg.vector_norm(x, dim=4).square_().mean((1, 3)).div_(x.shape[4])
+        return x, variance.sqrt_().clamp_min_(_FLOOR)
 
     def coefficients(self, pixels: Tensor) -> list[Tensor]:
         """What is modelled at each level: by default the logarithms of the DT-CWT magnitudes, (B, 6 C, n)."""
         x, divisor = self.centred(pixels)
-        shift = divisor.log().repeat_interleave(6, 1)[..., None]
-        powers = (pooled(dtcwt_power(x, level)) for level in self.levels)
-        return [power.clamp_min_(_FLOOR**2).log_().mul_(0.5).sub_(shift) for power in powers]
+        offset = divisor.log().neg_()[:, None]
+        return [pooled(dtcwt_log_magnitudes(x, level, floor=_FLOOR, offset=offset)) for level in self.levels]
 
     @abstractmethod
     def fit(self, *batches: Tensor) -> Features:
-        """One level's parameters, for batches of its coefficients whose n may differ."""
+        """One level's parameters, each (B, ...), for batches (b, p, n) of its coefficients whose n may differ."""
 
     def extract(self, pixels: Tensor) -> Features:
         return self.extract_mixed([pixels])

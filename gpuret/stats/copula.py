@@ -1,178 +1,135 @@
 """Fitting Student t and Gaussian copulas to standardised margins z, shaped (B, p, n).
 
-Step counts are fixed, so no image affects another, and a batch waits for the device once at most.
+A picture's steps depend on that picture alone, so no picture affects another. A fit never waits for the device.
 """
 
-from copy import copy
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpuret import kernels
+from gpuret.kernels import copula as steps
 from gpuret.kernels import tables
-from gpuret.runtime.memory import Workspace
-from gpuret.runtime.tensors import padded
+from gpuret.kernels.copula import Factor, Positions, Scores
+from gpuret.kernels.matrices import cholesky, half_log_det, identity, invert_lower, unit_diagonal
+from gpuret.kernels.samples import Lengths, join_samples
 from gpuret.stats import student
 
-RIDGE = 4e-7  # keeps a singular correlation positive definite after rounding to float32
+__all__ = ["Sample", "cholesky", "fit_gaussian", "fit_student", "half_log_det", "invert_lower", "log_likelihood"]
 
 
-class Scores(NamedTuple):
-    t: Tensor  # (B, p, n)
-    dof: Tensor | None  # (B,), or None for the Gaussian copula
-    counts: Tensor  # (B,)
+class Round(NamedTuple):
+    """One move of 1 / sqrt(nu) to the top of the parabola through three points of the profile likelihood."""
+
+    spacing: float  # between the points
+    middle_steps: int  # scoring steps at the middle point
+    side_steps: int  # and at each of the others
+
+
+_QUICK = (Round(0.13, 2, 2), Round(0.05, 2, 1), Round(0.015, 2, 1))
+_THOROUGH = (Round(0.05, 8, 6), Round(0.02, 8, 6), Round(0.01, 8, 6))
+_SETTLED_NATS = 0.02  # a picture with more than this left to gain after the quick rounds gets the thorough ones
+_FIRST_INV_SQRT_DOF = 0.26
+_GAUSSIAN_STEPS = 5
 
 
 class Sample:
-    """Batches of standardised margins whose n may differ.
+    """Standardised margins z (B, p, n), ready for fitting. `lengths` says which are padding; by default none is."""
 
-    Shorter ones are padded with scores of exactly 0, which add nothing to any sum of the fit.
-    """
-
-    def __init__(self, *batches: Tensor) -> None:
-        z, self.counts = padded(batches)
-        self._real = None
-        if len(batches) > 1:
-            self._real = (torch.arange(z.shape[2], device=z.device) < self.counts[:, None, None]).to(z.dtype)
-        self._cell, self._position = tables.locate_z(z)
-        self._work = Workspace()
-
-    def subset(self, rows: Tensor) -> "Sample":
-        part = copy(self)
-        part.counts, part._cell, part._position = self.counts[rows], self._cell[rows], self._position[rows]
-        part._real = None if self._real is None else self._real[rows]
-        return part
+    def __init__(self, z: Tensor, lengths: Lengths | None = None) -> None:
+        self.positions = Positions(tables.grid_position(z), lengths or join_samples([z])[1])
 
     def scores(self, dof: Tensor | None) -> Scores:
-        """Valid until the next call."""
-        t = tables.look_up(student.score_table(dof, self._position), self._cell, self._position, self._work)
-        return Scores(t if self._real is None else t.mul_(self._real), dof, self.counts)
+        """The sample under degrees of freedom (B,), or under the Gaussian copula for None."""
+        return _scores(self.positions, None if dof is None else dof.double().contiguous())
 
 
-def _eye(like: Tensor) -> Tensor:
-    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+def _scores(positions: Positions, dof: Tensor | None) -> Scores:
+    return Scores(student.score_table(dof, positions.values, positions.lengths.counts), dof, positions)
 
 
-def _unit_diagonal(matrix: Tensor) -> Tensor:
-    scale = matrix.diagonal(dim1=-2, dim2=-1).rsqrt()
-    return matrix * scale[..., None] * scale[..., None, :]
+def _after_steps(factor: Factor, scores: Scores, count: int) -> Factor:
+    for _ in range(count):
+        factor = steps.scoring_step(factor, scores)
+    return factor
 
 
-def cholesky(matrix: Tensor) -> Tensor:
-    return torch.linalg.cholesky_ex(matrix.double()).L
-
-
-def invert_lower(lower: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(lower, _eye(lower).expand_as(lower), upper=False)
-
-
-def half_log_det(lower: Tensor) -> Tensor:
-    return lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-
-
-def _first_factor(t: Tensor) -> Tensor:
-    """A start from the scores' plain scatter; the larger ridge covers its float32 rounding."""
-    scatter = (t @ t.mT).double()
-    return cholesky(_unit_diagonal(scatter + 1e-9 * _eye(scatter)) + 30 * RIDGE * _eye(scatter))
-
-
-def _improve(lower: Tensor, scores: Scores) -> Tensor:
-    """One Fisher-scoring step on the correlation R = L L^T, constrained to a unit diagonal.
-
-    With S the weighted scatter, the step is (S - R + R diag(l) R + b tau R) / (1 - 2 b). The multipliers
-    l keep the diagonal; b = 1 / (nu + p + 2) and tau, the step's trace in whitened axes, speed up the
-    overall scale, along which a heavy-tailed likelihood is nearly flat.
-    """
-    t, dof, counts = scores
-    dims, eye = t.shape[1], _eye(lower)
-    weighted = white = invert_lower(lower).to(t.dtype) @ t
-    b = lower.new_zeros(())
-    if dof is not None:
-        total = dof[:, None, None] + dims
-        weighted, b = white * (total.to(t.dtype) / (1 + (white * white).sum(1, True))), 1 / (total + 2)
-    # The scatter is summed in whitened axes, where float32 resolves the smallest eigenvalues too.
-    white_scatter = (weighted @ white.mT).double() / counts[:, None, None]
-    scatter, current = lower @ white_scatter @ lower.mT + RIDGE * eye, lower @ lower.mT
-    system = cholesky(current * current)
-    excess = 1 - scatter.diagonal(dim1=-2, dim2=-1)
-    sides = torch.stack([excess, torch.ones_like(excess)], -1)
-    halfway = torch.linalg.solve_triangular(system, sides, upper=False)
-    plain, response = torch.linalg.solve_triangular(system.mT, halfway, upper=True).split(1, -1)
-    gain = (white_scatter.diagonal(dim1=-2, dim2=-1)[..., None] - 1 + plain).sum(1, True)
-    boost = (b * gain / (1 - b * (dims + 2 - response.sum(1, True)))).clamp(-0.3, 0.3)
-    step = scatter + (boost - 1) * current + current @ ((plain - boost * response) * current)
-    proposal = current + step / (1 - 2 * b)
-    failed = torch.linalg.cholesky_ex(proposal - 0.75 * RIDGE * eye).info != 0
-    rescaled = _unit_diagonal(_unit_diagonal(scatter) + RIDGE * eye)
-    return cholesky(torch.where(failed[:, None, None], rescaled, proposal))
+def _correlation(lower: Tensor) -> Tensor:
+    return unit_diagonal(lower @ lower.mT)
 
 
 def log_likelihood(lower: Tensor, scores: Scores) -> Tensor:
-    """The copula's log-likelihood, (B,) in float64."""
-    t, dof, counts = scores
-    white = invert_lower(lower).to(t.dtype) @ t
-    radius = white.mul_(white).sum(1)
-    if dof is None:
-        return ((t * t).sum(1) - radius).double().sum(-1) / 2 - counts * half_log_det(lower)
-    margins, joint = tables.sum_log1p_squares(t, white).double().sum(-1), radius.log1p_().double().sum(-1)
-    constant = student.log_constant(dof, t.shape[1]) - half_log_det(lower)
-    return counts * constant + (dof + 1) / 2 * margins - (dof + t.shape[1]) / 2 * joint
+    """The copula's log-likelihood, (B,) in float64, for the float64 Cholesky factor (B, p, p) of its correlation."""
+    return steps.log_likelihood(Factor.of(lower, scores.table.dtype), scores)
 
 
 def fit_gaussian(sample: Sample) -> Tensor:
-    """The maximum-likelihood correlation matrix of a Gaussian copula."""
+    """The maximum-likelihood correlation matrix of a Gaussian copula, (B, p, p) in float64."""
     scores = sample.scores(None)
-    lower = _first_factor(scores.t)
-    for _ in range(5):
-        lower = _improve(lower, scores)
-    return _unit_diagonal(lower @ lower.mT)
+    return _correlation(_after_steps(steps.first_factor(scores), scores, _GAUSSIAN_STEPS).lower)
 
 
-Rounds = tuple[tuple[float, int, int], ...]
-"""For each round: the spacing of its three points, and the scoring steps at the middle one and at the others."""
-
-_QUICK: Rounds = ((0.13, 2, 2), (0.05, 2, 1), (0.015, 2, 1))
-_THOROUGH: Rounds = ((0.05, 8, 6), (0.02, 8, 6), (0.01, 8, 6))
-
-
-def _climb(sample: Sample, root: Tensor, lower: Tensor | None, rounds: Rounds) -> tuple[Tensor, Tensor, Tensor]:
-    """The best 1 / sqrt(nu) and Cholesky factor, and an estimate in nats of what is left to gain.
-
-    The profile likelihood is close to a parabola in 1 / sqrt(nu): each round fits one through three
-    points and moves to its top.
-    """
-    low, high = student.MAX_DOF**-0.5, student.MIN_DOF**-0.5
-
-    def profile(root: Tensor, lower: Tensor | None, steps: int) -> tuple[Tensor, Scores]:
-        scores = sample.scores(root**-2)
-        if lower is None:
-            lower = _improve(_first_factor(scores.t), scores)
-        for _ in range(steps):
-            lower = _improve(lower, scores)
-        return lower, scores
-
-    for spacing, steps, side_steps in rounds:
-        before, root = root, root.clamp(low + spacing, high - spacing)
-        centre = profile(root, lower, steps)
-        lower, middle = centre[0], log_likelihood(*centre)
-        left, right = (log_likelihood(*profile(root + side * spacing, lower, side_steps)) for side in (-1, 1))
-        bend = (2 * middle - left - right).clamp_min(1e-9)
-        root = (root + spacing * ((right - left) / (2 * bend)).clamp(-3, 3)).clamp(low, high)
-    lower, scores = profile(root, lower, steps - 1)
-    final = _improve(lower, scores)
-    change = torch.linalg.solve_triangular(lower, final, upper=False)
-    last_step = sample.counts / 4 * (change @ change.mT - _eye(final)).square().sum((1, 2))
-    last_move = bend / 2 * ((root - before) / spacing) ** 2
-    return root, final, last_step + last_move / 100  # a parabola takes nearly all there is
+class _Estimate(NamedTuple):
+    inv_sqrt_dof: Tensor  # (B,)
+    factor: Factor
+    nats_left: Tensor  # (B,): roughly what more steps would add to the log-likelihood
 
 
-def unsettled(nats: Tensor) -> Tensor:
-    return (nats > 0.02).nonzero()[:, 0]
+def _fit_dof(positions: Positions, inv_sqrt_dof: Tensor, factor: Factor | None, rounds: Sequence[Round]) -> _Estimate:
+    """Maximise the profile likelihood, which is close to a parabola in 1 / sqrt(nu), from a start (B,)."""
+    low, high = student.MAX_DOF**-0.5, tables.MIN_DOF**-0.5
+
+    def profile(at: Tensor, factor: Factor | None, count: int) -> tuple[Factor, Scores]:
+        scores = _scores(positions, at**-2)
+        if factor is None:
+            factor, count = steps.first_factor(scores), count + 1
+        return _after_steps(factor, scores, count), scores
+
+    for spacing, middle_steps, side_steps in rounds:
+        before, centre = inv_sqrt_dof, inv_sqrt_dof.clamp(low + spacing, high - spacing)
+        factor, scores = profile(centre, factor, middle_steps)
+        middle = steps.log_likelihood(factor, scores)
+        left = steps.log_likelihood(*profile(centre - spacing, factor, side_steps))
+        right = steps.log_likelihood(*profile(centre + spacing, factor, side_steps))
+        bend = (left + right).sub_(middle, alpha=2).clamp_max_(-1e-9)
+        half_spacings = (left - right).div_(bend).clamp_(-6, 6)
+        inv_sqrt_dof = centre.add(half_spacings, alpha=spacing / 2).clamp_(low, high)
+
+    factor, scores = profile(inv_sqrt_dof, factor, middle_steps - 1)
+    final = steps.scoring_step(factor, scores)
+    change = torch.linalg.solve_triangular(factor.lower, final.lower, upper=False)
+    last_step = scores.counts / 4 * (change @ change.mT - identity(change)).square().sum((1, 2))
+    last_move = bend / -2 * ((inv_sqrt_dof - before) / spacing) ** 2
+    return _Estimate(inv_sqrt_dof, final, last_step + last_move / 100)  # a parabola takes nearly all there is
+
+
+def _refit_rows(positions: Positions, quick: _Estimate, slow: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the pictures marked in `slow` (B,) the thorough rounds, as a smaller batch. This reads `slow`."""
+    inv_sqrt_dof, lower, rows = quick.inv_sqrt_dof, quick.factor.lower, slow.nonzero()[:, 0]
+    if len(rows):
+        counts, mask = positions.lengths
+        chosen = Positions(positions.values[rows], Lengths(counts[rows], None if mask is None else mask[rows]))
+        thorough = _fit_dof(chosen, inv_sqrt_dof[rows], Factor(quick.factor.whiten[rows], lower[rows]), _THOROUGH)
+        inv_sqrt_dof[rows], lower[rows] = thorough.inv_sqrt_dof, thorough.factor.lower
+    return inv_sqrt_dof, lower
+
+
+def _refit_masked(positions: Positions, quick: _Estimate, slow: Tensor) -> tuple[Tensor, Tensor]:
+    """The same without reading `slow`: the other pictures get a count of 0, so the kernels skip them."""
+    counts, mask = positions.lengths
+    masked = Positions(positions.values, Lengths(counts * slow, mask))
+    thorough = _fit_dof(masked, quick.inv_sqrt_dof, quick.factor, _THOROUGH)
+    inv_sqrt_dof = torch.where(slow, thorough.inv_sqrt_dof, quick.inv_sqrt_dof)
+    return inv_sqrt_dof, torch.where(slow[:, None, None], thorough.factor.lower, quick.factor.lower)
 
 
 def fit_student(sample: Sample) -> tuple[Tensor, Tensor]:
-    """The maximum-likelihood correlation matrix and degrees of freedom of a t copula."""
-    root, lower, nats = _climb(sample, torch.full_like(sample.counts, 0.26), None, _QUICK)
-    if len(rows := unsettled(nats)):  # pictures far from the model, such as half-blank ones, converge slowly
-        root[rows], lower[rows], _ = _climb(sample.subset(rows), root[rows], lower[rows], _THOROUGH)
-    return _unit_diagonal(lower @ lower.mT), root**-2
+    """The maximum-likelihood correlation matrix (B, p, p) and degrees of freedom (B,) of a t copula, in float64."""
+    positions = sample.positions
+    quick = _fit_dof(positions, torch.full_like(positions.lengths.counts, _FIRST_INV_SQRT_DOF), None, _QUICK)
+    slow = quick.nats_left > _SETTLED_NATS  # pictures far from the model, such as half-blank ones
+    on_host = slow.is_cpu and not kernels.triton_runs(slow.device)
+    inv_sqrt_dof, lower = (_refit_rows if on_host else _refit_masked)(positions, quick, slow)
+    return _correlation(lower), inv_sqrt_dof**-2

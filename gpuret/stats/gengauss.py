@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
+from gpuret.kernels.matrices import cholesky, invert_lower
+from gpuret.kernels.samples import Powers, join_samples
 from gpuret.kernels.tables import bounded_exp
 from gpuret.runtime.tensors import padded
-from gpuret.stats.copula import cholesky, invert_lower
-from gpuret.stats.powers import Powers
 
 MIN_SHAPE, MAX_SHAPE = 0.1, 8.0  # a uniform or constant subband has no finite estimate
 _FLOOR = 1e-4
 
 
 def fit(*batches: Tensor) -> tuple[Tensor, Tensor]:
-    """Maximum-likelihood shape and log scale of a density ~ exp(-|x / scale|^shape), for batches (B, p, n)."""
-    powers = Powers(*(x.abs().clamp_min_(_FLOOR).log_() for x in batches))
+    """Maximum-likelihood shape and log scale (B, p) of a density ~ exp(-|x / scale|^shape), for batches (b, p, n)."""
+    powers = Powers(*join_samples([x.abs().clamp_min_(_FLOOR).log_() for x in batches]))
     shape = torch.ones_like(powers.top)
     for _ in range(8):
         total, mean, variance = powers.moments(shape)
@@ -37,7 +37,10 @@ def symmetric_kl(shape_a: Tensor, log_scale_a: Tensor, shape_b: Tensor, log_scal
 
 
 def fit_dispersion(*batches: Tensor, beta: float) -> Tensor:
-    """The maximum-likelihood S of a density ~ exp(-(x^T S^-1 x)^beta / 2), for batches (B, bands, m, n)."""
+    """The maximum-likelihood S (B, bands, m, m) of a density ~ exp(-(x^T S^-1 x)^beta / 2).
+
+    The batches are (b, bands, m, n), and their n may differ.
+    """
     x, counts = padded(batches)
     dims, count = x.shape[2], counts[:, None, None, None]
     eye = torch.eye(dims, dtype=torch.float64, device=x.device)
@@ -45,7 +48,9 @@ def fit_dispersion(*batches: Tensor, beta: float) -> Tensor:
     def regular(matrix: Tensor) -> Tensor:  # stays positive definite in float32
         return matrix + eye * (1e-6 * matrix + _FLOOR**2)
 
-    dispersion = regular((x.double() @ x.double().mT) / count)
+    precise = x.double()
+    dispersion = regular((precise @ precise.mT) / count)
+    del precise
     for _ in range(6):
         lower = cholesky(dispersion)
         white = invert_lower(lower).to(x.dtype) @ x

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuret.runtime.memory import working_elements
-from gpuret.runtime.tensors import as_slice, spans
-from gpuret.transforms.banded import Band, FilterBank, Template, separable
+from gpuret.kernels.banded import Band, FilterBank, Template
+from gpuret.kernels.dtcwt import complex_subbands, log_magnitudes
 
 ORIENTATIONS = (15, 45, 75, 105, 135, 165)
+"""Of the six subbands, in degrees."""
 
 
 @cache
@@ -60,27 +60,22 @@ def _bank(size: int, level: int, device: torch.device) -> FilterBank:
     return FilterBank(partial(_template, level, device), size, 2**level, 8 * 2**level)
 
 
+def _banks(x: Tensor, level: int) -> tuple[FilterBank, FilterBank]:
+    return _bank(x.shape[-2], level, x.device), _bank(x.shape[-1], level, x.device)
+
+
 def dtcwt(x: Tensor, level: int) -> tuple[Tensor, Tensor]:
     """Real and imaginary parts of one level's subbands: (..., H, W) -> two of (..., 6, h, w)."""
-    planes = separable(x, _bank(x.shape[-2], level, x.device), _bank(x.shape[-1], level, x.device))
-    real, imag = x.new_empty((2, *x.shape[:-2], 6, *planes.shape[-2:]))
-    for band, (row, column) in enumerate([(2, 0), (2, 2), (0, 2)]):
-        aa, ab, ba, bb = (planes[..., row + i, column + j, :, :] for i in (0, 1) for j in (0, 1))
-        torch.sub(aa, bb, out=real[..., band, :, :])
-        torch.add(ab, ba, out=imag[..., band, :, :])
-        torch.add(aa, bb, out=real[..., 5 - band, :, :])
-        torch.sub(ab, ba, out=imag[..., 5 - band, :, :])
-    return real, imag
+    return complex_subbands(x, *_banks(x, level))
 
 
-def dtcwt_power(x: Tensor, level: int) -> Tensor:
-    """Squared magnitudes of one level: (..., H, W) -> (..., 6, h, w)."""
-    planes = x.flatten(0, -3)
-    step = (working_elements(x.device) << level) // (4 * planes[0].numel()) if x.is_cpu else len(planes)
-    out = None
-    for span in map(as_slice, spans(len(planes), step)):  # on a CPU, as many as stay in cache
-        real, imag = dtcwt(planes[span], level)
-        out = real.new_empty((len(planes), *real.shape[1:])) if out is None else out
-        torch.addcmul(real.mul_(real), imag, imag, out=out[span])
-    assert out is not None
-    return out.unflatten(0, x.shape[:-2])
+def dtcwt_log_magnitudes(
+    x: Tensor, level: int, floor: float = 0.0, add: float = 0.0, offset: Tensor | None = None
+) -> Tensor:
+    """log(max(magnitude, floor) + add) + offset at one level: (..., H, W) -> (..., 6, h, w).
+
+    `offset` has one value for each plane, (...), or broadcasts to that.
+    """
+    planes = x.shape[:-2]
+    offset = None if offset is None else offset.expand(planes).flatten()
+    return log_magnitudes(x.flatten(0, -3), *_banks(x, level), floor, add, offset).unflatten(0, planes)

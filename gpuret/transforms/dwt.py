@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuret.kernels.banded import Band, FilterBank, Template, separable
 from gpuret.runtime.errors import require
-from gpuret.transforms.banded import Band, FilterBank, Template, separable
 
 
 @cache
 def wavelet_filters(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The lowpass and highpass analysis filters, each (taps,). Raises UsageError for an unknown name."""
     import pywt
 
     known = name in pywt.wavelist(kind="discrete")

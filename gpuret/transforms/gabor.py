@@ -22,6 +22,7 @@ class GaborBank:
 
     @property
     def ratio(self) -> float:
+        """Of the frequencies of neighbouring scales."""
         return float((self.high / self.low) ** (1 / (self.scales - 1)))
 
     @property
@@ -38,6 +39,7 @@ class GaborBank:
         return 1 / (2 * math.pi * sigma_u), 1 / (2 * math.pi * sigma_v)
 
     def radius(self, scale: int) -> int:
+        """How far a scale's kernels reach from their centre, in pixels."""
         return math.ceil(3 * max(self.sigmas()) * self.ratio**scale)
 
     def kernels(self, scale: int) -> np.ndarray:
@@ -56,6 +58,7 @@ class GaborBank:
         size = _fast_length(height + 2 * radius), _fast_length(width + 2 * radius)
         rows, columns = (_mirrored(n, total, radius, x.device) for n, total in zip((height, width), size))
         spectrum = torch.view_as_real(torch.fft.rfft2(x.index_select(2, columns).index_select(1, rows)))
+        # Large spectra are made again each time, on the device, rather than kept.
         gains = (_gains if size[0] * size[1] < 1 << 19 else _gains.__wrapped__)(self, scale, size, x.device)
         filtered = torch.view_as_complex(spectrum[:, None] * gains)
         return torch.fft.irfft2(filtered, size, norm="forward")[..., radius : radius + height, radius : radius + width]
@@ -76,12 +79,17 @@ def _mirrored(length: int, total: int, radius: int, device: torch.device) -> Ten
 
 
 @lru_cache(maxsize=24)
+def _kernels_on(bank: GaborBank, scale: int, device: torch.device) -> Tensor:
+    return torch.tensor(bank.kernels(scale), device=device)
+
+
+@lru_cache(maxsize=24)
 def _gains(bank: GaborBank, scale: int, size: tuple[int, int], device: torch.device) -> Tensor:
     """The kernels' spectra, real because the kernels are even, once for each half of a complex number."""
-    kernels = torch.tensor(bank.kernels(scale) / (size[0] * size[1]), device=device)
+    kernels = _kernels_on(bank, scale, device) / (size[0] * size[1])
     taps = torch.arange(kernels.shape[1], dtype=torch.float64, device=device) - bank.radius(scale)
     down, across = (
-        2 * math.pi / n * torch.outer(torch.arange(count).to(taps), taps)
+        2 * math.pi / n * torch.outer(torch.arange(count, dtype=taps.dtype, device=device), taps)
         for n, count in zip(size, (size[0], size[1] // 2 + 1))
     )
     left = torch.cat([down.cos() @ kernels, -down.sin() @ kernels], 2).float()

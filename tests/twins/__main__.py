@@ -14,12 +14,16 @@ from tests.twins import checks
 
 
 def compiled(case, capability):
-    """Registers, spilled bytes, and whether TF32 is used where the case does not expect it."""
+    """Registers, spilled and shared bytes, and whether TF32 is used where the case does not expect it."""
     signature = {
         p.name: "constexpr" if p.is_constexpr else p.annotation_type or case.pointers.get(p.name, "*fp32")
         for p in case.kernel.params
     }
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
+    aligned = {
+        (p.num,): [["tt.divisibility", 16]]
+        for p in case.kernel.params
+        if signature[p.name][0] == "*" and not (p.do_not_specialize or p.do_not_specialize_on_alignment)
+    }
     source = ASTSource(case.kernel, signature, case.constants, aligned)
     built = triton.compile(source, GPUTarget("cuda", capability, 32), case.options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -27,7 +31,8 @@ def compiled(case, capability):
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"registers": registers, "spilled": stack, "tf32": "tf32" in built.asm["ptx"] and not case.tf32}
+    stray_tf32 = "tf32" in built.asm["ptx"] and not case.tf32
+    return {"registers": registers, "spilled": stack, "shared": built.metadata.shared, "tf32": stray_tf32}
 
 
 mode, module = sys.argv[1:]

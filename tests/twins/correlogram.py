@@ -12,8 +12,8 @@ def check_correlogram(device):
     for geometry in [correlogram.Geometry((1, -1), ((1, 1), (-5, 7), (50, 0))), correlogram.Geometry(None, ((0, 2),))]:
         arguments = (response, (0.1, 0.4, 0.9, 1.5), geometry)
         with unfused():
-            expected = correlogram.level_counts(*arguments)
-        assert torch.equal(fused.level_counts(*arguments), expected)
+            expected = correlogram.bin_counts(*arguments)
+        assert torch.equal(fused.bin_counts(*arguments), expected)
 
 
 def compile_cases():

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gpuret.kernels import correlogram
-from gpuret.kernels.correlogram import LEVELS, Geometry, Offset
-from gpuret.kernels.fused.launch import on
+from gpuret.kernels.correlogram import BINS, Geometry, Offset
+from gpuret.kernels.fused.launch import any_size, on
 
 TIE = tl.constexpr(correlogram.TIE)
 ROWS, COLUMNS = 16, 64
@@ -24,7 +24,7 @@ def _value(
     return tl.load(image + y.to(tl.int64) * pitch + x, mask=inside, other=float("-inf"))
 
 
-@triton.jit(do_not_specialize=["height", "width", "pitch", "image_stride"])
+@any_size("response")
 def counts_kernel(
     response: tl.tensor,
     offsets: tl.tensor,
@@ -42,6 +42,7 @@ def counts_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Add one patch of response (B, height, width) to out (B, PLANES, 4). Offsets are those of `_offsets`."""
     across, down = tl.cdiv(width, COLUMNS), tl.cdiv(height, ROWS)
     number, patch = tl.program_id(0) // (across * down), tl.program_id(0) % (across * down)
     image = response + number.to(tl.int64) * image_stride
@@ -57,9 +58,9 @@ def counts_kernel(
             ahead = _value(image, y + dy, x + dx, height, width, pitch)
             behind = _value(image, y - dy, x - dx, height, width, pitch)
             value = tl.where(value >= tl.maximum(ahead, behind) - TIE, value, 0.0)
-        # Level i is a 1 in the i-th 16 bits, so one sum counts all four.
-        level = (value > second).to(tl.int64) + (value > third).to(tl.int64) + (value > fourth).to(tl.int64)
-        code = ((value > first).to(tl.int64) << (16 * level)) & own
+        # Bin i is a 1 in the i-th 16 bits, so one sum counts all four.
+        above = (value > second).to(tl.int64) + (value > third).to(tl.int64) + (value > fourth).to(tl.int64)
+        code = ((value > first).to(tl.int64) << (16 * above)) & own
         if plane == 0:
             own = code
         counts = ((tl.sum(code) >> shifts) & 0xFFFF).to(tl.int32)
@@ -67,6 +68,7 @@ def counts_kernel(
 
 
 def constants(geometry: Geometry) -> dict[str, int]:
+    """Compile-time arguments. They follow from the method's options, never from the size of a picture."""
     return {
         "PLANES": 1 + len(geometry.partners),
         "SUPPRESS": geometry.across is not None,
@@ -81,10 +83,11 @@ def _offsets(geometry: Geometry, device: torch.device) -> Tensor:
     return torch.tensor([still, *geometry.partners, geometry.across or still], dtype=torch.int32, device=device)
 
 
-def level_counts(response: Tensor, thresholds: tuple[float, ...], geometry: Geometry) -> Tensor:
+def bin_counts(response: Tensor, thresholds: tuple[float, ...], geometry: Geometry) -> Tensor:
+    """(B, H, W) -> integers (B, 1 + partners, BINS)."""
     response = response if response.stride(2) == 1 else response.contiguous()
     count, height, width = response.shape
-    out = response.new_zeros((count, 1 + len(geometry.partners), LEVELS), dtype=torch.int32)
+    out = response.new_zeros((count, 1 + len(geometry.partners), BINS), dtype=torch.int32)
     with on(out):
         counts_kernel[(count * triton.cdiv(height, ROWS) * triton.cdiv(width, COLUMNS),)](
             *(response, _offsets(geometry, out.device), out, *thresholds),

@@ -1,0 +1,142 @@
+"""The steps from which the fit of a t or Gaussian copula is built, for B pictures with n samples of p margins.
+
+A picture whose count of samples is 0 is left out: the twins skip it, and its results may hold anything.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpuret.kernels import tables, twinned
+from gpuret.kernels.matrices import cholesky, half_log_det, identity, invert_lower, positive_definite, unit_diagonal
+from gpuret.kernels.samples import Lengths
+from gpuret.runtime.memory import Workspace
+
+RIDGE = 4e-7  # keeps a singular correlation positive definite after rounding to float32
+FIRST_RIDGE = 30 * RIDGE  # also covers the float32 rounding of a scatter that was not whitened
+MAX_BOOST = 0.3
+
+
+class Positions:
+    """Samples as `values` (B, p, n) on the score table's grid, with their `lengths`."""
+
+    def __init__(self, values: Tensor, lengths: Lengths) -> None:
+        self.values, self.lengths = values.contiguous(), lengths
+        self.work = Workspace()
+        self._cells: Tensor | None = None
+        self._latest: tuple[Tensor, Tensor] | None = None
+
+    def look_up(self, table: Tensor) -> Tensor:
+        """The scores (B, p, n) in a table (B, CELLS + 1, 2), valid until another table is looked up.
+
+        Padding gets scores of exactly 0, which add nothing to any sum of the fit. The twins never call this:
+        they look scores up as they go.
+        """
+        if self._cells is None:
+            self._cells = self.values.long()
+        if self._latest is None or self._latest[0] is not table:
+            t = tables.look_up(table, self._cells, self.values, self.work)
+            self._latest = table, t if self.lengths.mask is None else t.mul_(self.lengths.mask)
+        return self._latest[1]
+
+
+class Scores(NamedTuple):
+    """Samples under given degrees of freedom."""
+
+    table: Tensor  # (B, CELLS + 1, 2)
+    dof: Tensor | None  # (B,) in float64, or None for the Gaussian copula
+    positions: Positions
+
+    @property
+    def t(self) -> Tensor:
+        """(B, p, n): Student scores divided by sqrt(nu), or normal scores."""
+        return self.positions.look_up(self.table)
+
+    @property
+    def counts(self) -> Tensor:
+        """(B,) in float64: the real samples of each picture."""
+        return self.positions.lengths.counts
+
+
+class Factor(NamedTuple):
+    """A correlation matrix R = L L^T."""
+
+    whiten: Tensor  # (B, p, p): the inverse of L, in the samples' dtype
+    lower: Tensor  # (B, p, p): L, in float64
+
+    @classmethod
+    def of(cls, lower: Tensor, dtype: torch.dtype) -> "Factor":
+        """From L (B, p, p), for samples of `dtype`."""
+        return cls(invert_lower(lower).to(dtype), lower)
+
+
+@twinned
+def first_factor(scores: Scores) -> Factor:
+    """A start for the correlation, from the scores' plain scatter."""
+    t = scores.t
+    scatter = (t @ t.mT).double()
+    eye = identity(scatter)
+    return Factor.of(cholesky(unit_diagonal(scatter + 1e-9 * eye) + FIRST_RIDGE * eye), t.dtype)
+
+
+def _whitened(factor: Factor, scores: Scores) -> tuple[Tensor, Tensor, Tensor]:
+    """The whitened scores (B, p, n), their squared lengths (B, n), and a spare tensor (B, p, n)."""
+    t = scores.t
+    white, spare = (scores.positions.work.get(name, t.shape, t) for name in ("white", "spare"))
+    torch.bmm(factor.whiten, t, out=white)
+    return white, torch.mul(white, white, out=spare).sum(1), spare
+
+
+def _white_scatter(factor: Factor, scores: Scores) -> Tensor:
+    """The weighted scatter (B, p, p). It is summed in whitened axes, where float32 resolves every eigenvalue."""
+    counts = scores.counts[:, None, None]
+    if scores.dof is None:
+        white = factor.whiten @ scores.t
+        return (white @ white.mT) / counts
+    white, radius, spare = _whitened(factor, scores)
+    weighted = torch.mul(white, radius.add_(1).reciprocal_()[:, None], out=spare)
+    sums = (weighted @ white.mT).double()  # rounding leaves them not quite symmetric
+    return (sums + sums.mT).mul_((scores.dof[:, None, None] + white.shape[1]) / (2 * counts))
+
+
+@twinned
+def scoring_step(factor: Factor, scores: Scores) -> Factor:
+    """One Fisher-scoring step on the correlation R, constrained to a unit diagonal.
+
+    With S the weighted scatter, the step is (S - R + R diag(l) R + b tau R) / (1 - 2 b). The multipliers
+    l keep the diagonal; b = 1 / (nu + p + 2) and tau, the step's trace in whitened axes, speed up the
+    overall scale, along which a heavy-tailed likelihood is nearly flat. Their product is the boost.
+    """
+    lower, dims = factor.lower, factor.lower.shape[1]
+    ridge = RIDGE * identity(lower)
+    b = lower.new_zeros(()) if scores.dof is None else (scores.dof[:, None, None] + (dims + 2)).reciprocal_()
+    white_scatter = _white_scatter(factor, scores)
+    scatter, current = torch.baddbmm(ridge, lower @ white_scatter, lower.mT), lower @ lower.mT
+
+    # The multipliers solve (R * R) l = 1 - diag(S) - boost, so they are plain - boost * response.
+    excess = 1 - scatter.diagonal(dim1=-2, dim2=-1)
+    system, sides = cholesky(current * current), torch.stack([excess, torch.ones_like(excess)], -1)
+    halfway = torch.linalg.solve_triangular(system, sides, upper=False)
+    plain, response = torch.linalg.solve_triangular(system.mT, halfway, upper=True).split(1, -1)
+    gain = (white_scatter.diagonal(dim1=-2, dim2=-1)[..., None] - 1 + plain).sum(1, True)
+    boost = (b * gain / (1 - b * (dims + 2 - response.sum(1, True)))).clamp(-MAX_BOOST, MAX_BOOST)
+    step = torch.addcmul(scatter, boost - 1, current).baddbmm_(current, (plain - boost * response) * current)
+    proposal = torch.addcdiv(current, step, 1 - 2 * b)
+
+    usable = positive_definite(proposal.sub(ridge, alpha=0.75))
+    rescaled = unit_diagonal(unit_diagonal(scatter) + ridge)
+    return Factor.of(cholesky(torch.where(usable[:, None, None], proposal, rescaled)), factor.whiten.dtype)
+
+
+@twinned
+def log_likelihood(factor: Factor, scores: Scores) -> Tensor:
+    """The copula's log-likelihood, (B,) in float64."""
+    t, dof, dims = scores.t, scores.dof, factor.lower.shape[1]
+    _, radius, spare = _whitened(factor, scores)
+    if dof is None:
+        return ((t * t).sum(1) - radius).double().sum(-1) / 2 - scores.counts * half_log_det(factor.lower)
+    margins, joint = tables.sum_log1p_squares(t, spare).double().sum(-1), radius.log1p_().double().sum(-1)
+    one, every = (dof + 1) / 2, (dof + dims) / 2
+    constant = every.lgamma() + (dims - 1) * (dof / 2).lgamma() - dims * one.lgamma() - half_log_det(factor.lower)
+    return scores.counts * constant + one * margins - every * joint
