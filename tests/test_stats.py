@@ -9,6 +9,7 @@ import gpuret
 from bench import reference
 from bench.optimum import likelihood_gap
 from gpuret.evaluation.diagnosis import clayton_log_likelihood
+from gpuret.kernels import matrices
 from gpuret.stats import copula, gengauss, student, weibull
 from gpuret.stats.points import base_points
 from tests.pictures import assert_close, textures
@@ -181,3 +182,45 @@ def test_clayton_density_integrates_to_one():
         return math.exp(clayton_log_likelihood(torch.tensor([[u], [v]], dtype=torch.float64).log(), 0.7))
 
     assert integrate.quad(lambda v: density(0.3, v), 0, 1)[0] == pytest.approx(1)
+
+
+def test_slow_pictures_get_the_same_fit_when_masked_as_when_picked_out(monkeypatch):
+    """A CPU picks out the pictures that need more steps. A GPU, which must not be waited for, masks the others."""
+    pixels = torch.tensor(textures(3, 1)).permute(0, 3, 1, 2)[:, None].float()
+    pixels[1, ..., :48] = pixels[1, :, :1, :, :48].clone()  # gray for the most part, which is far from the model
+    stacks, marks = [pixels, pixels[:1, ..., :40]], []
+    picked = gpuret.Copula().extract_mixed(stacks)
+    monkeypatch.setattr(copula, "_refit_rows", lambda *given: marks.append(given[2]) or copula._refit_masked(*given))
+    masked = gpuret.Copula().extract_mixed(stacks)
+    assert marks[0][1] and not marks[0].all()
+    for name in picked:
+        assert_close(masked[name], picked[name], 1e-4)
+
+
+@pytest.mark.parametrize("scale", [0.0, 0.05, 3.0, 4e7])
+def test_matrix_logarithms_equal_scipy(scale, device):
+    x = np.random.default_rng(0).standard_normal((5, 40)) * np.array([scale, scale, 1, 0.1, 0])[:, None]
+    covariance = torch.tensor(x @ x.T / 40, device=device).float()[None]
+    shifted = covariance.double() + 1e-3 * torch.eye(5, device=device)
+    values, vectors = linalg.eigh(shifted[0].cpu().numpy(), driver="ev")
+    expected = vectors * np.log(values) @ vectors.T
+    triangle = (expected * np.where(np.eye(5), 1, math.sqrt(2)))[np.triu_indices(5)]
+    assert_close(matrices.log_triangle(covariance, 1e-3)[0], triangle, 2e-4)
+    assert_close(matrices._logarithm_by_inverses(shifted / 1e-3)[0], expected - math.log(1e-3) * np.eye(5), 1e-4)
+
+
+def test_every_rule_for_the_logarithm_holds_over_its_range():
+    shifts, weights = matrices.logarithm_rules()
+    for terms in range(matrices.MIN_TERMS, matrices.MAX_TERMS + 1):
+        x = np.geomspace(1, shifts[terms - 1] / math.exp(matrices.SHIFT_MARGIN), 3001)
+        assert abs(weights[terms, -1] + (1 / (x[:, None] + shifts)) @ weights[terms, :-1] - np.log(x)).max() < 1e-4
+    assert x[-1] > 3 * (1e8 * 3 / 8 / 2) ** 2 / 1e-3  # the log colours of pixels from -1e8 to 0, over their ridge
+
+
+def test_cholesky_in_bounded_batches_equals_numpy(monkeypatch, device):
+    monkeypatch.setattr(matrices, "SOLVER_BATCH", 4)
+    x = np.random.default_rng(0).standard_normal((3, 3, 4, 9))
+    scatters = torch.tensor(x @ x.mT, device=device)
+    assert_close(matrices.cholesky(scatters), np.linalg.cholesky(x @ x.mT), 1e-12)
+    scatters[2, 1] *= -1
+    assert matrices.positive_definite(scatters).flatten().tolist() == [True] * 7 + [False, True]

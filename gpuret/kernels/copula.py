@@ -3,6 +3,7 @@
 A picture whose count of samples is 0 is left out: the twins skip it, and its results may hold anything.
 """
 
+from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,18 @@ class Positions:
         self.work = Workspace()
         self._cells: Tensor | None = None
         self._latest: tuple[Tensor, Tensor] | None = None
+
+    def picked(self, rows: Tensor) -> "Positions":
+        """Copies of the pictures numbered in `rows` (b,)."""
+        counts, mask = self.lengths
+        return Positions(self.values[rows], Lengths(counts[rows], None if mask is None else mask[rows]))
+
+    def masked(self, wanted: Tensor) -> "Positions":
+        """All pictures, with a count of 0 where `wanted` (B,) is false. It takes over this one's scratch memory."""
+        self._latest = None
+        out = copy(self)
+        out.lengths = self.lengths._replace(counts=self.lengths.counts * wanted)
+        return out
 
     def look_up(self, table: Tensor) -> Tensor:
         """The scores (B, p, n) in a table (B, CELLS + 1, 2), valid until another table is looked up.

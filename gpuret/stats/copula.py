@@ -109,18 +109,15 @@ def _refit_rows(positions: Positions, quick: _Estimate, slow: Tensor) -> tuple[T
     """Give the pictures marked in `slow` (B,) the thorough rounds, as a smaller batch. This reads `slow`."""
     inv_sqrt_dof, lower, rows = quick.inv_sqrt_dof, quick.factor.lower, slow.nonzero()[:, 0]
     if len(rows):
-        counts, mask = positions.lengths
-        chosen = Positions(positions.values[rows], Lengths(counts[rows], None if mask is None else mask[rows]))
-        thorough = _fit_dof(chosen, inv_sqrt_dof[rows], Factor(quick.factor.whiten[rows], lower[rows]), _THOROUGH)
+        start = Factor(quick.factor.whiten[rows], lower[rows])
+        thorough = _fit_dof(positions.picked(rows), inv_sqrt_dof[rows], start, _THOROUGH)
         inv_sqrt_dof[rows], lower[rows] = thorough.inv_sqrt_dof, thorough.factor.lower
     return inv_sqrt_dof, lower
 
 
 def _refit_masked(positions: Positions, quick: _Estimate, slow: Tensor) -> tuple[Tensor, Tensor]:
     """The same without reading `slow`: the other pictures get a count of 0, so the kernels skip them."""
-    counts, mask = positions.lengths
-    masked = Positions(positions.values, Lengths(counts * slow, mask))
-    thorough = _fit_dof(masked, quick.inv_sqrt_dof, quick.factor, _THOROUGH)
+    thorough = _fit_dof(positions.masked(slow), quick.inv_sqrt_dof, quick.factor, _THOROUGH)
     inv_sqrt_dof = torch.where(slow, thorough.inv_sqrt_dof, quick.inv_sqrt_dof)
     return inv_sqrt_dof, torch.where(slow[:, None, None], thorough.factor.lower, quick.factor.lower)
 

@@ -2,8 +2,7 @@ import torch
 
 import gpuret
 from gpuret.kernels import copula
-from gpuret.kernels.matrices import cholesky
-from gpuret.kernels.samples import Lengths, join_samples
+from gpuret.kernels.samples import join_samples
 from gpuret.kernels.weibull import fit_weibull
 from gpuret.stats.copula import Sample, log_likelihood
 from tests.pictures import assert_close, texture
@@ -58,25 +57,21 @@ def check_singular_pictures(device):
 
 
 def check_a_step_that_overshoots(device):
-    """From a start this wrong the proposal is not positive definite, and the rescaled scatter takes its place."""
-    scores = scores_of([texture(0)[..., :1]], None, device)
+    """For margins this wide and alike the proposal is not positive definite, so the rescaled scatter is taken."""
+    noise = torch.randn((1, 7, 100), generator=torch.Generator().manual_seed(0)).to(device)
     with unfused():
-        signs = torch.tensor([1.0, -1, 1, 1, -1, 1], device=device)
-        start = copula.Factor.of(
-            cholesky(0.97 * torch.outer(signs, signs) + 0.03 * signs.abs().diag())[None], signs.dtype
-        )
-        t = scores.t.double()
+        scores = Sample(2 * noise[:, :1] + 0.3 * noise[:, 1:]).scores(None)
+    start = copula.Factor.of(torch.eye(6, dtype=torch.float64, device=device)[None], torch.float32)
     actual, expected = both(copula.scoring_step, start, scores)
     assert_same_factor(actual, expected, 1e-4)
-    unit = torch.nn.functional.normalize(t, dim=2)
-    assert_close(actual.lower @ actual.lower.mT, unit @ unit.mT, 1e-4)
+    unit = torch.nn.functional.normalize(scores.t.double(), dim=2)
+    assert_close(actual.lower @ actual.lower.mT, unit @ unit.mT, 1e-5)
 
 
 def check_a_picture_without_samples_changes_no_other(device):
     scores = scores_of([texture(kind, height=32, width=32)[..., :1] for kind in (0, 1)], [5.0, 8.0], device)
     start, _ = both(copula.first_factor, scores)
-    lengths = Lengths(scores.counts * torch.arange(2, device=device), None)
-    masked = scores._replace(positions=copula.Positions(scores.positions.values, lengths))
+    masked = scores._replace(positions=scores.positions.masked(torch.tensor([False, True], device=device)))
     for operation in (lambda one: copula.scoring_step(start, one).lower, lambda one: copula.log_likelihood(start, one)):
         assert torch.equal(both(operation, masked)[0][1], both(operation, scores)[0][1])
 

@@ -1,15 +1,39 @@
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+
 import gpuret
-from tests.pictures import assert_close, textures
-from tests.twins import fused, unfused
+from gpuret.stats import copula
+from tests.pictures import assert_close, texture, textures
+from tests.twins import both
+
+
+def gray_pixels(picture, device):
+    return torch.tensor(picture[..., 0], device=device).float()[None, None, None]
+
+
+def rounds_for(device):
+    """The interpreter is slow, so it gets fewer rounds. A device runs the real ones."""
+    if device.type == "cuda":
+        return nullcontext()
+    return mock.patch.multiple(copula, _QUICK=(copula.Round(0.13, 1, 1),), _THOROUGH=(copula.Round(0.05, 1, 0),))
 
 
 def check_dispatch(device):
     """Whole searches give the same with and without the kernels."""
+
+    def distances(method):
+        return gpuret.Index.build(textures(3, 1), method, gray=True, device=device).pairwise()
+
     for method in (gpuret.Copula(samples=32), gpuret.WC()):
-        with unfused():
-            expected = gpuret.Index.build(textures(3, 1), method, gray=True, device=device).pairwise()
-        with fused():
-            assert_close(gpuret.Index.build(textures(3, 1), method, gray=True, device=device).pairwise(), expected)
+        with rounds_for(device):
+            assert_close(*both(distances, method))
+
+
+def check_signature(device):
+    pixels = gray_pixels(texture(1, height=35, width=42), device)
+    assert_close(*(features["statistics"] for features in both(gpuret.Signature().extract, pixels)))
 
 
 def compile_cases():

@@ -28,7 +28,7 @@ def pass_kernel(
     dof: tl.tensor,
     whiten: tl.tensor,
     out: tl.tensor,
-    pitch: tl.int64,
+    pitch: tl.int32,
     parts: tl.int32,
     P: tl.constexpr,
     LIKELIHOOD: tl.constexpr,
@@ -45,14 +45,14 @@ def pass_kernel(
     if dof is not None:
         nu = tl.load(dof + picture).to(tl.float32)
     lines, zeros = table + picture * (CELLS + 1), tl.zeros((PASS_BLOCK,), tl.float32)
-    total = zeros
-    for start in range(part * SPAN, tl.minimum(count, (part + 1) * SPAN), PASS_BLOCK):
+    total, end = zeros, tl.minimum(count, (part + 1) * SPAN)
+    for start in range(part * SPAN, end, PASS_BLOCK):
         sample = start + tl.arange(0, PASS_BLOCK)
-        real, first_row = sample < count, picture * P * pitch + sample
+        real = sample < end
         scores, whites = (), ()
-        radius, margins, product = zeros, zeros, zeros + 1
+        radius, logs, product = zeros, zeros, zeros + 1
         for d in tl.static_range(P):
-            position = tl.load(positions + first_row + d * pitch, mask=real, other=0.0)
+            position = tl.load(positions + (picture * P + d) * pitch + sample, mask=real, other=0.0)
             line = tl.load(lines + position.to(tl.int32))  # intercept and slope, as one 64-bit word
             t = line.to(tl.int32).to(tl.float32, bitcast=True)
             t += position * (line >> 32).to(tl.int32).to(tl.float32, bitcast=True)
@@ -63,28 +63,28 @@ def pass_kernel(
                 for e in tl.static_range(d):
                     white += scores[e] * tl.load(whiten + picture * (P * P) + d * P + e)
             whites += (white,)
-            radius += white * white
             if dof is None:
-                margins += t * t
+                logs += t * t - white * white
             else:
+                radius += white * white
                 product *= 1 + t * t
                 if d % 3 == 2 or d == P - 1:  # three factors always fit float32
-                    margins += tl.log(product)
+                    logs += tl.log(product)
                     product = zeros + 1
         if LIKELIHOOD:
-            twice = margins - radius if dof is None else (nu + 1) * margins - (nu + P) * tl.log(1 + radius)
+            twice = logs if dof is None else (nu + 1) * logs - (nu + P) * tl.log(1 + radius)
             total += tl.where(real, twice, 0.0)
         else:
             root_weight = 1.0 if dof is None else tl.sqrt((nu + P) / (1 + radius))
             for d in tl.static_range(P):
-                tl.store(out + first_row + d * pitch, whites[d] * root_weight, mask=real)
+                tl.store(out + (picture * P + d) * pitch + sample, whites[d] * root_weight, mask=real)
     if LIKELIHOOD:
         tl.store(out + tl.program_id(0), tl.sum(total.to(tl.float64)) / 2)
 
 
 @any_size()
 def gram_kernel(
-    x: tl.tensor, counts: tl.tensor, out: tl.tensor, pitch: tl.int64, parts: tl.int32, P: tl.constexpr
+    x: tl.tensor, counts: tl.tensor, out: tl.tensor, pitch: tl.int32, parts: tl.int32, P: tl.constexpr
 ) -> None:
     """x (B, P, pitch) -> out (B, parts, P, P), the partial sums of x x^T."""
     picture, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
@@ -145,7 +145,9 @@ def scoring_step(factor: Factor, scores: Scores) -> Factor:
     with on(out.lower):
         scatters = _scatters(scores, scores.dof, factor.whiten.contiguous())
         step_kernel[(count,)](
-            scatters, scores.counts, scores.dof, factor.lower.contiguous(), *out, _parts(scores), dims, num_warps=1
+            *(scatters, scores.counts, scores.dof, factor.lower.contiguous(), *out, _parts(scores), dims),
+            num_warps=1,
+            maxnreg=255,  # left to itself, the assembler would spill to save registers
         )
     return out
 

@@ -44,20 +44,27 @@ def first_factor_kernel(
 
 @triton.jit
 def _unwhiten(scatters: tl.tensor, lower: tl.tensor, count: tl.tensor, parts: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    """With W the mean scatter in whitened axes: L W L^T, L L^T, and the trace of W."""
-    j, zeros = warp_matrix.lanes(), tl.zeros((32,), tl.float64)
-    half, white_diagonal = warp_matrix.from_diagonal(zeros, P), zeros
-    for k in range(P):  # half = W L^T
-        white_row = _scatter_row(scatters, k, parts, P) / count
-        half = warp_matrix.add_outer(half, white_row, tl.load(lower + j * P + k, mask=j < P, other=0.0), P)
-        white_diagonal = tl.where(j == k, white_row, white_diagonal)
-    scatter, current = warp_matrix.from_diagonal(zeros, P), warp_matrix.from_diagonal(zeros, P)
+    """With W the mean scatter in whitened axes: L W L^T + RIDGE I, and the trace of W."""
+    j, white_diagonal = warp_matrix.lanes(), tl.zeros((32,), tl.float64)
+    transposed, scatter = warp_matrix.load_transposed(lower, P), warp_matrix.from_diagonal(white_diagonal + RIDGE, P)
     for k in range(P):
+        white_row = _scatter_row(scatters, k, parts, P) * (1 / count)
+        white_diagonal = tl.where(j == k, white_row, white_diagonal)
         column = tl.load(lower + j * P + k, mask=j < P, other=0.0)
-        scatter = warp_matrix.add_outer(scatter, column, half[0], P)
-        current = warp_matrix.add_outer(current, column, column, P)
-        half = warp_matrix.turn(half, P)
-    return scatter, current, tl.sum(white_diagonal)
+        scatter = warp_matrix.add_outer(scatter, column, warp_matrix.combine_rows(white_row, transposed, P), P)
+    return scatter, tl.sum(white_diagonal)
+
+
+@triton.jit
+def _correlation(lower: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """L L^T. It is unrolled, because Triton 3.6 would keep one copy of a loop's result for each later use."""
+    transposed, rows = warp_matrix.load_transposed(lower, P), ()
+    for i in tl.static_range(P):
+        row = tl.load(lower + i * P) * transposed[0]
+        for k in tl.static_range(1, i + 1):
+            row += tl.load(lower + i * P + k) * transposed[k]
+        rows += (row,)
+    return rows
 
 
 @triton.jit
@@ -67,11 +74,10 @@ def _multipliers(current: tl.tuple, excess: tl.tensor, P: tl.constexpr) -> tl.tu
     for i in tl.static_range(P):
         squared += (current[i] * current[i],)
     inverse = warp_matrix.invert(squared, 1e-30, P)
-    plain, response = tl.zeros_like(excess), tl.zeros_like(excess)
-    for i in tl.static_range(P):
-        plain += inverse[i] * warp_matrix.entry(excess, i)
+    response = inverse[0]
+    for i in tl.static_range(1, P):
         response += inverse[i]
-    return plain, response
+    return warp_matrix.combine_rows(excess, inverse, P), response
 
 
 @any_size("dof", "lower")
@@ -91,26 +97,27 @@ def step_kernel(
     if count == 0:
         return
     b = tl.zeros((), tl.float64) if dof is None else 1 / (tl.load(dof + picture) + (P + 2))
-    scatter, current, trace = _unwhiten(scatters + matrix * parts, lower + matrix, count, parts, P)
-    scatter = warp_matrix.add_diagonal(scatter, RIDGE, P)
-    plain, response = _multipliers(current, 1 - warp_matrix.diagonal(scatter, P), P)
+    scatter, trace = _unwhiten(scatters + matrix * parts, lower + matrix, count, parts, P)
+    current = _correlation(lower + matrix, P)
+    step = warp_matrix.add_scaled(scatter, -1.0, current, P)  # the scatter's only use, as `_correlation` explains
+    excess = 1 - warp_matrix.diagonal(step, P) - warp_matrix.diagonal(current, P)
+    plain, response = _multipliers(current, excess, P)
     boost = b * (trace - P + tl.sum(plain)) / (1 - b * (P + 2 - tl.sum(response)))
     boost = tl.minimum(tl.maximum(boost, -MAX_BOOST), MAX_BOOST)
     multipliers = plain - boost * response
 
-    step = warp_matrix.add_scaled(scatter, boost - 1, current, P)
+    step = warp_matrix.add_scaled(step, boost, current, P)
     for k in range(P):  # R diag(l) R
         step = warp_matrix.add_outer(step, current[0], current[0] * warp_matrix.entry(multipliers, k), P)
         current = warp_matrix.turn(current, P)
     proposal = warp_matrix.add_scaled(current, 1 / (1 - 2 * b), step, P)
 
-    usable = warp_matrix.positive_definite(warp_matrix.add_diagonal(proposal, -0.75 * RIDGE, P), P)
-    rescaled = warp_matrix.add_diagonal(warp_matrix.unit_diagonal(scatter, P), RIDGE, P)
-    rescaled = warp_matrix.unit_diagonal(rescaled, P)
-    chosen = ()
-    for i in tl.static_range(P):
-        chosen += (tl.where(usable, proposal[i], rescaled[i]),)
-    warp_matrix.store_cholesky(chosen, new_lower + matrix, new_whiten + matrix, P)
+    if not warp_matrix.positive_definite(warp_matrix.add_diagonal(proposal, -0.75 * RIDGE, P), P):
+        # This is rare, so the scatter is made again rather than kept in registers.
+        proposal = _unwhiten(scatters + matrix * parts, lower + matrix, count, parts, P)[0]
+        proposal = warp_matrix.unit_diagonal(proposal, P)
+        proposal = warp_matrix.unit_diagonal(warp_matrix.add_diagonal(proposal, RIDGE, P), P)
+    warp_matrix.store_cholesky(proposal, new_lower + matrix, new_whiten + matrix, P)
 
 
 @triton.jit

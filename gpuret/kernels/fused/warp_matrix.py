@@ -34,6 +34,15 @@ def load(matrix: tl.tensor, P: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def load_transposed(matrix: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """The transpose of the matrix (P, P) at a pointer."""
+    rows = ()
+    for i in tl.static_range(P):
+        rows += (tl.load(matrix + lanes() * P + i, mask=lanes() < P, other=0.0),)
+    return rows
+
+
+@triton.jit
 def from_diagonal(values: tl.tensor, P: tl.constexpr) -> tl.tuple:
     """The diagonal matrix of `values` (32,)."""
     rows = ()
@@ -76,6 +85,15 @@ def add_outer(rows: tl.tuple, left: tl.tensor, right: tl.tensor, P: tl.constexpr
     for i in tl.static_range(P):
         out += (rows[i] + entry(left, i) * right,)
     return out
+
+
+@triton.jit
+def combine_rows(weights: tl.tensor, rows: tl.tuple, P: tl.constexpr) -> tl.tensor:
+    """The vector `weights` (32,) times the matrix, (32,)."""
+    total = entry(weights, 0) * rows[0]
+    for i in tl.static_range(1, P):
+        total += entry(weights, i) * rows[i]
+    return total
 
 
 @triton.jit
@@ -125,13 +143,13 @@ def invert(rows: tl.tuple, least_pivots: tl.tensor, P: tl.constexpr) -> tl.tuple
 
 @triton.jit
 def positive_definite(rows: tl.tuple, P: tl.constexpr) -> tl.tensor:
-    """Whether the matrix has a Cholesky factor, in all lanes."""
+    """Whether the matrix has a Cholesky factor, as a scalar."""
     positive = lanes() >= 0
     for k in range(P):
         pivot = entry(rows[0], k)
         positive &= pivot > 0
         rows = _eliminate(rows, k, pivot, P)
-    return positive
+    return tl.min(positive.to(tl.int32)) == 1
 
 
 @triton.jit
