@@ -78,7 +78,7 @@ class Template:
         return self._matrices[outputs]
 
 
-class Block(NamedTuple):
+class OutputBlock(NamedTuple):
     """Consecutive outputs along an axis: they are the template's `outputs`, reading inputs `shift` further on."""
 
     outputs: range
@@ -96,7 +96,7 @@ class FilterBank:
         self._template_for, self._size, self.stride, self._reach = template_for, size, stride, reach
         self._products: list[tuple[slice, Tensor, int]] = []
 
-    def cut(self, step: int) -> tuple[Template, list[Block]]:
+    def blocks(self, step: int) -> tuple[Template, list[OutputBlock]]:
         """A template, and the blocks of `step` outputs that cover the axis. The last may be shorter."""
         surplus = max(0, self._size - (step + 2) * self.stride - 2 * self._reach) // self.stride
         template = self._template_for(self._size - surplus * self.stride)
@@ -104,13 +104,15 @@ class FilterBank:
         middle, blocks = (outputs - step) // 2, []
         for start in range(0, outputs + surplus, step):
             skipped = min(max(0, start - middle), surplus)
-            blocks.append(Block(range(start - skipped, min(start - skipped + step, outputs)), skipped * self.stride))
+            blocks.append(
+                OutputBlock(range(start - skipped, min(start - skipped + step, outputs)), skipped * self.stride)
+            )
         return template, blocks
 
     def _matrices(self) -> list[tuple[slice, Tensor, int]]:
         """For each block: the inputs that it reads, its matrix, and its number of outputs."""
         if not self._products:
-            template, blocks = self.cut(max(2, BLOCK_INPUTS // self.stride))
+            template, blocks = self.blocks(max(2, BLOCK_INPUTS // self.stride))
             products = []
             for outputs, shift in blocks:
                 first, matrix = template.on_device(outputs)

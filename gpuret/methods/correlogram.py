@@ -91,6 +91,7 @@ class Correlogram(Method):
         object.__setattr__(self, "weights", weights * (size // len(weights)))
 
     def extract(self, pixels: Tensor) -> Features:
+        """Gray pixels (B, windows, 1, H, W) -> `correlogram` (B, D)."""
         return self._count(self.subbands(flat_centred(pixels)), pixels.shape[1])
 
     def _count(self, subbands: Iterable[Subband], windows: int) -> Features:

@@ -47,6 +47,7 @@ class GGD(_DwtModel):
     name = "ggd"
 
     def fit(self, *batches: Tensor) -> Features:
+        """Coefficients (b, 3 C, n) -> `shape` and `scale`, (B, 3 C)."""
         return margins(*gengauss.fit(*batches))
 
     @property
@@ -64,6 +65,7 @@ class MGGD(_DwtModel):
     """The fixed shape: 1 is Gaussian, and 0.5 has Laplacian tails."""
 
     def fit(self, *batches: Tensor) -> Features:
+        """Coefficients (b, 3 C, n) -> `dispersion` (B, 3, C, C)."""
         by_subband = (x.unflatten(1, (-1, 3)).transpose(1, 2).contiguous() for x in batches)
         return {"dispersion": gengauss.fit_dispersion(*by_subband, beta=self.beta)}
 

@@ -23,6 +23,7 @@ class Weibull(SubbandModel):
     name = "weibull"
 
     def fit(self, *batches: Tensor) -> Features:
+        """Log magnitudes (b, 6 C, n) -> `shape` and `scale`, (B, 6 C)."""
         return margins(*weibull.fit(*batches))
 
     @property

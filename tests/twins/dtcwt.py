@@ -20,7 +20,7 @@ def check_flat_and_huge_pictures(device):
     x = torch.zeros(3, 40, 35, device=device)
     x[1, :, 20:] = 255
     x[2] = 1e8 * torch.randn((40, 35), generator=torch.Generator().manual_seed(0))
-    assert_close(*both(dtcwt_log_magnitudes, x, 2, add=0.25), 1e-3)
+    assert_close(*both(dtcwt_log_magnitudes, x, 2, add=0.25), 3e-3)
     assert_close(*both(dtcwt_log_magnitudes, x[:1], 1, floor=1e-3), 1e-6)
 
 

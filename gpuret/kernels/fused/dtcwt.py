@@ -108,7 +108,7 @@ def _taps(template: Template, distinct: tuple[range, ...]) -> tuple[Tensor, list
 
 @lru_cache(maxsize=1024)
 def _axis(bank: FilterBank) -> _Axis:
-    template, blocks = bank.cut(SIDE.value)
+    template, blocks = bank.blocks(SIDE.value)
     distinct = tuple(dict.fromkeys(block.outputs for block in blocks))
     taps, firsts = _taps(template, distinct)
     numbers = [distinct.index(block.outputs) for block in blocks]
