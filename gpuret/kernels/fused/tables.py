@@ -51,5 +51,5 @@ def score_table(like: Tensor, series: Tensor, dof: Tensor | None, counts: Tensor
     out = like.new_empty((len(like), tables.CELLS + 1, 2))
     dof = None if dof is None else dof.double().contiguous()
     with on(out):
-        table_kernel[(len(out) * BLOCKS.value,)](series, dof, counts, out, len(series), num_warps=WARPS)
+        table_kernel[(len(out) * BLOCKS.value,)](series, dof, counts, out, TERMS=len(series), num_warps=WARPS)
     return out
