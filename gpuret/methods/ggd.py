@@ -25,9 +25,10 @@ class _DwtModel(SubbandModel):
         wavelet_filters(self.wavelet)
 
     def coefficients(self, pixels: Tensor) -> list[Tensor]:
-        """For each level, the detail coefficients (B, 3 C, n)."""
+        """Pixels (B, windows, C, H, W) -> for each level, the detail coefficients (B, 3 C, n)."""
         x, divisor = self.centred(pixels)
-        x /= divisor[:, None, :, None, None]
+        if self.normalize:
+            x /= divisor[:, None, :, None, None]
         return [pooled(self._inner(x, level)) for level in self.levels]
 
     def _inner(self, x: Tensor, level: int) -> Tensor:
@@ -46,6 +47,7 @@ class GGD(_DwtModel):
     name = "ggd"
 
     def fit(self, *batches: Tensor) -> Features:
+        """Coefficients (b, 3 C, n) -> `shape` and `scale`, (B, 3 C)."""
         return margins(*gengauss.fit(*batches))
 
     @property
@@ -63,6 +65,7 @@ class MGGD(_DwtModel):
     """The fixed shape: 1 is Gaussian, and 0.5 has Laplacian tails."""
 
     def fit(self, *batches: Tensor) -> Features:
+        """Coefficients (b, 3 C, n) -> `dispersion` (B, 3, C, C)."""
         by_subband = (x.unflatten(1, (-1, 3)).transpose(1, 2).contiguous() for x in batches)
         return {"dispersion": gengauss.fit_dispersion(*by_subband, beta=self.beta)}
 
