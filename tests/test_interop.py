@@ -38,7 +38,9 @@ def test_the_graph_suits_scikit_learn(index):
     graph = hits.to_sparse()
     assert graph.nnz == 25 + 125 and (graph.data == 0).sum() == 25 + 2
     assert_close(NearestNeighbors(metric="precomputed").fit(graph).kneighbors(n_neighbors=5)[0], hits.distances)
-    factors = [LocalOutlierFactor(4, metric="precomputed").fit(x).negative_outlier_factor_ for x in (graph, index.pairwise())]
+    factors = [
+        LocalOutlierFactor(4, metric="precomputed").fit(x).negative_outlier_factor_ for x in (graph, index.pairwise())
+    ]
     assert_close(*factors)
     assert (KNeighborsClassifier(3, metric="precomputed").fit(graph, LABELS).predict(graph) == LABELS).all()
     radius = float(hits.distances.max())

@@ -10,6 +10,7 @@ from bench import reference
 from bench.optimum import likelihood_gap
 from gpuret.evaluation.diagnosis import clayton_log_likelihood
 from gpuret.kernels import matrices
+from gpuret.kernels.closed_form import ggd_kl, weibull_kl
 from gpuret.stats import copula, gengauss, student, weibull
 from gpuret.stats.points import base_points
 from tests.pictures import assert_close, textures
@@ -82,14 +83,14 @@ def test_generalised_gaussian_fit_equals_scipy(shape, device):
 def test_closed_forms_equal_numerical_integration(a, b):
     arguments = [torch.tensor(value, dtype=torch.float64) for k, s in (a, b) for value in (k, math.log(s))]
     laws = [stats.weibull_min(k, scale=s) for k, s in (a, b)]
-    assert float(weibull.symmetric_kl(*arguments)) == pytest.approx(symmetric_integral(*laws, 0, 60), rel=1e-5)
+    assert float(weibull_kl(*arguments)) == pytest.approx(symmetric_integral(*laws, 0, 60), rel=1e-5)
     laws = [stats.gennorm(k, scale=s) for k, s in (a, b)]
-    assert float(gengauss.symmetric_kl(*arguments)) == pytest.approx(2 * symmetric_integral(*laws, 0, 60), rel=1e-5)
+    assert float(ggd_kl(*arguments)) == pytest.approx(2 * symmetric_integral(*laws, 0, 60), rel=1e-5)
 
 
 def test_very_unlike_shapes_stay_finite():
     arguments = torch.tensor([[0.05], [5.0], [50.0], [-9.0]])
-    assert 1e20 < weibull.symmetric_kl(*arguments) < math.inf
+    assert 1e20 < weibull_kl(*arguments) < math.inf
 
 
 def mggd_log_density(x, dispersion, beta=0.5):

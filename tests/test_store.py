@@ -1,23 +1,22 @@
 import errno
 import json
 import os
-import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 import gpuret
 from gpuret import Index, StoreError, index_into
-from gpuret.methods import METHODS
 from gpuret.store.folder import Folder
 from tests.pictures import assert_close, assert_same_index, texture, textures, write_folder
 
@@ -29,7 +28,10 @@ def snapshot(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".lock"}
 
 
-@pytest.mark.parametrize("method", METHODS)
+FIRST_METHODS = [path.name for path in sorted(FIXTURES.iterdir()) if path.is_dir()]
+
+
+@pytest.mark.parametrize("method", FIRST_METHODS)
 def test_stored_fixtures_open_and_search_as_they_did(method, device):
     """These files stand for users' indexes: never regenerate them."""
     index, expected = (
@@ -41,6 +43,23 @@ def test_stored_fixtures_open_and_search_as_they_did(method, device):
     hits = index.search(FIXTURES / "query.png", 3)
     assert hits.keys[0] == expected["hits"]
     assert_close(hits.distances[0], expected["distances"], 5e-3)
+
+
+@pytest.mark.parametrize("method", ["weibull", "signature"])
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_format_1_index_grows(method, compact, tmp_path, folder, cli):
+    path = shutil.copytree(FIXTURES / method, tmp_path / "i")
+    before = Index.load(path)
+    Index.load(path).add(texture(5), keys=["new"]).remove(before.keys[1]).save(path)
+    index_into(path, folder.rename(tmp_path / "more") / "kind1")
+    if compact:
+        cli("compact", path)
+    after = Index.load(path)
+    assert after.keys == [before.keys[0], *before.keys[2:], "new#0,0", *(f"kind1/{n}.png#0,0" for n in range(4))]
+    assert after.skipped == before.skipped and after.settings.rules.pages == "first" and not gpuret.verify(path)
+    kept = before.remove(before.keys[1]).snapshot().collection.stored_rows().take(range(5))
+    for name, value in after.snapshot().collection.stored_rows().take(range(5)).items():
+        assert torch.equal(value, kept[name])
 
 
 STEPS = st.lists(
@@ -263,31 +282,27 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(method, folder, tmp_path, 
         assert_same_index(Index.load(path), clean)
 
 
-@pytest.mark.parametrize("moments", [3, pytest.param(50, marks=pytest.mark.slow)])
+KILLED_AT_A_SYNC = """
+import os, signal, sys, gpuret.cli, gpuret.jobs.extraction
+gpuret.jobs.extraction.CHUNK_BYTES, left, fsync = 20_000, iter(range(int(sys.argv.pop(1)))), os.fsync
+os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL) if next(left, None) is None else fsync(descriptor)
+gpuret.cli.main()
+"""
+
+
+@pytest.mark.parametrize("moments", [(0, 13, 30), pytest.param(range(50), marks=pytest.mark.slow)])
 def test_the_same_command_finishes_a_killed_job(moments, tmp_path):
     folder = write_folder(tmp_path / "pictures", 6, 20, height=96, width=96)
     (folder / "kind3" / "bad.png").touch()
-    program = (
-        "import gpuret.cli, gpuret.jobs.extraction as e; e.CHUNK_BYTES = 20_000; print(flush=True); gpuret.cli.main()"
-    )
-
-    def start(path):
-        command = [sys.executable, "-c", program, "index", folder, "--tile", "48", "--memory", "16M", "-o", path]
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        process.stdout.readline()  # the imports are done
-        return process, time.monotonic()
-
-    process, began = start(tmp_path / "clean")
-    assert process.wait() == 0
-    duration, clean, partial = time.monotonic() - began, Index.load(tmp_path / "clean"), 0
-    for moment in range(moments):
+    clean, partial = Index.build(folder, tile=48), 0
+    for moment in moments:
         path = tmp_path / str(moment)
-        process, _ = start(path)
-        time.sleep(duration * (moment + random.Random(moment).random()) / moments)
-        process.kill()
-        process.wait()
+        arguments = ["index", folder, "--tile", "48", "--memory", "16M", "--workers", str(moment % 3), "-o", path]
+        done = subprocess.run([sys.executable, "-c", KILLED_AT_A_SYNC, str(moment), *arguments], capture_output=True)
+        assert done.returncode == -signal.SIGKILL, done.stderr
         kept = Index.load(path).keys if (path / "manifest.json").exists() else []
         partial += 0 < len(kept) < len(clean)
+        assert kept == [key for key in clean.keys if key in set(kept)]
         done = index_into(path, folder, tile=48)
         assert done.unchanged == len(kept) // 4 and len(done.skipped) == 1
         index = Index.load(path)

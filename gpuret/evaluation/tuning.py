@@ -24,7 +24,7 @@ from gpuret.ingest.roots import Roots
 from gpuret.ingest.sources import Naming, list_images
 from gpuret.jobs.chunks import Chunk
 from gpuret.jobs.extraction import Extraction
-from gpuret.kernels.correlogram import LEVELS, overlap, ridges
+from gpuret.kernels.correlogram import BINS, overlap, ridges
 from gpuret.kernels.weighted_l1 import weighted_l1
 from gpuret.methods import Method
 from gpuret.methods.base import Extractor
@@ -39,7 +39,7 @@ from gpuret.store.settings import Settings, given_values
 EDGES = tuple(float(f"{0.04 * 1.2**i:.3g}") for i in range(43))
 MAX_ROWS = 2000  # fitted, and as many held out: a fitness costs the square of it
 POPULATION = 20
-_BINS = len(EDGES) + 1
+_FINE_BINS = len(EDGES) + 1
 _EDGES_PER_UNIT = 3.0  # of the optimiser's coordinates, in which weights change by e
 _WEIGHT_PENALTY = 0.3
 
@@ -77,10 +77,10 @@ class _Histograms(Extractor):
         owner = torch.arange(len(pixels), device=pixels.device).repeat_interleave(pixels.shape[1])[:, None, None]
         for _, response, geometry in self.of.subbands(flat_centred(pixels)):
             bins = torch.bucketize(ridges(response, geometry.across).contiguous(), edges, out_int32=True)
-            first = (bins + (owner * _BINS).int()) * _BINS
+            first = (bins + (owner * _FINE_BINS).int()) * _FINE_BINS
             for offset in ((0, 0), *geometry.partners):
                 cells = (overlap(first, offset)[0] + overlap(bins, offset)[1]).flatten()
-                tables.append(cells.bincount(minlength=len(pixels) * _BINS**2).view(-1, _BINS, _BINS))
+                tables.append(cells.bincount(minlength=len(pixels) * _FINE_BINS**2).view(-1, _FINE_BINS, _FINE_BINS))
         return {"below": torch.stack(tables, 1).cumsum(2).cumsum(3).int()}
 
 
@@ -94,9 +94,9 @@ class _Sample:
         self.same = classes[:, None] == classes
 
     def distances(self, edges: np.ndarray, weights: np.ndarray) -> Tensor:
-        """For thresholds EDGES[edges], (scales, LEVELS)."""
+        """For thresholds EDGES[edges], (scales, BINS)."""
         low = torch.tensor(edges, device=self.below.device)
-        high = torch.cat([low[:, 1:], torch.full_like(low[:, :1], _BINS - 1)], 1)
+        high = torch.cat([low[:, 1:], torch.full_like(low[:, :1], _FINE_BINS - 1)], 1)
         scale, below = torch.arange(len(low), device=low.device)[:, None], self.below
         counts = below[scale, high, high] - below[scale, high, low] - below[scale, low, high] + below[scale, low, low]
         features = frequencies(counts.permute(2, 0, 3, 1).unflatten(2, (self.method.directions, -1))).flatten(1)
@@ -118,16 +118,16 @@ class _Space:
 
     def __init__(self, start: Correlogram) -> None:
         self.start = start
-        self.edges = np.interp(np.log(start.thresholds or ()), np.log(EDGES), range(len(EDGES))).reshape(-1, LEVELS)
-        self.widths = [LEVELS, *start.shape[1:]] if start.relative else [LEVELS]
+        self.edges = np.interp(np.log(start.thresholds or ()), np.log(EDGES), range(len(EDGES))).reshape(-1, BINS)
+        self.widths = [BINS, *start.shape[1:]] if start.relative else [BINS]
         self.size = start.scales * sum(self.widths)
 
     def decode(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """Edges, weights, and a penalty on straying weights."""
         moves, *factors = np.split(point.reshape(self.start.scales, -1), np.cumsum(self.widths)[:-1], axis=1)
-        order = np.arange(LEVELS)
+        order = np.arange(BINS)
         edges = np.sort(np.rint(self.edges + _EDGES_PER_UNIT * moves).astype(np.int64)) - order
-        edges = np.maximum.accumulate(edges.clip(0, len(EDGES) - LEVELS), axis=1) + order
+        edges = np.maximum.accumulate(edges.clip(0, len(EDGES) - BINS), axis=1) + order
         weights = np.reshape(self.start.weights or (), self.start.shape)
         if not factors:
             return edges, weights.ravel(), 0.0
@@ -225,7 +225,7 @@ def tune(
     require(generations >= 1, f"generations={generations} must be 1 or more")
     assert isinstance(start, Correlogram)
     options: dict[str, Any] = {**asdict(settings.rules), "device": resources.device, "memory": resources.memory}
-    row_bytes = 4 * _BINS**2 * math.prod(start.shape[:2]) * (1 + len(start.distances))
+    row_bytes = 4 * _FINE_BINS**2 * math.prod(start.shape[:2]) * (1 + len(start.distances))
     limit = min(MAX_ROWS, max(32, resources.memory // (3 * row_bytes)))
 
     def labelled(source: Images, classes: Any) -> tuple[Index, list[Any]]:

@@ -1,6 +1,7 @@
 """Folders, files and lists of paths -> listings. Nothing is decoded, and a picture's file is not even opened."""
 
 import os
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -53,7 +54,9 @@ class Lister:
         expanded, folders = [], dict[str, bool]()
         for source in sources:
             if not os.path.lexists(source) and not (len(sources) > 1 and source.lower().endswith(PICTURE_SUFFIXES)):
-                raise GpuretError(f"{source} does not exist; check the path")
+                is_key = re.search(r"#(\d+,\d+|page\d+)$", source)
+                advice = "search for a row of the index with --key" if is_key else "check the path"
+                raise GpuretError(f"{source} does not exist; {advice}")
             is_list = source.lower().endswith(LIST_SUFFIXES) and os.path.isfile(source) and not _has_signature(source)
             paths = read_list(source) if is_list else [source]
             parents = set(map(_folder_of, paths))

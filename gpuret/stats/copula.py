@@ -1,6 +1,6 @@
 """Fitting Student t and Gaussian copulas to standardised margins z, shaped (B, p, n).
 
-A picture's steps depend on that picture alone, so no picture affects another. A fit never waits for the device.
+A picture's steps depend on that picture alone, so no picture affects another. With Triton, a fit never waits.
 """
 
 from collections.abc import Sequence
@@ -127,6 +127,7 @@ def fit_student(sample: Sample) -> tuple[Tensor, Tensor]:
     positions = sample.positions
     quick = _fit_dof(positions, torch.full_like(positions.lengths.counts, _FIRST_INV_SQRT_DOF), None, _QUICK)
     slow = quick.nats_left > _SETTLED_NATS  # pictures far from the model, such as half-blank ones
-    on_host = slow.is_cpu and not kernels.triton_runs(slow.device)
-    inv_sqrt_dof, lower = (_refit_rows if on_host else _refit_masked)(positions, quick, slow)
+    # Only the Triton kernels skip masked pictures. Without them, one wait costs less than refitting every picture.
+    refit = _refit_masked if kernels.triton_runs(slow.device) or slow.is_meta else _refit_rows
+    inv_sqrt_dof, lower = refit(positions, quick, slow)
     return _correlation(lower), inv_sqrt_dof**-2

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from gpuret.kernels.matrices import cholesky, invert_lower
 from gpuret.kernels.samples import Powers, join_samples
-from gpuret.kernels.tables import bounded_exp
 from gpuret.runtime.tensors import padded
 
 MIN_SHAPE, MAX_SHAPE = 0.1, 8.0  # a uniform or constant subband has no finite estimate
@@ -24,16 +23,6 @@ def fit(*batches: Tensor) -> tuple[Tensor, Tensor]:
         step = (value / (value - slope).clamp_min(1e-3)).clamp(-0.7, 0.7)
         shape = (shape * step.exp()).clamp(MIN_SHAPE, MAX_SHAPE)
     return shape.squeeze(-1), (powers.top + (shape * powers.mean(shape)).log() / shape).squeeze(-1)
-
-
-def symmetric_kl(shape_a: Tensor, log_scale_a: Tensor, shape_b: Tensor, log_scale_b: Tensor) -> Tensor:
-    """(KL(a||b) + KL(b||a)) / 2, elementwise. The normalising constants cancel."""
-
-    def one_way(own: Tensor, other: Tensor, shift: Tensor) -> Tensor:
-        return bounded_exp(((other + 1) / own).lgamma_().sub_((1 / own).lgamma_()).addcmul_(other, shift)).sub_(1 / own)
-
-    shift = log_scale_a - log_scale_b
-    return one_way(shape_a, shape_b, shift).add_(one_way(shape_b, shape_a, -shift)).mul_(0.5)
 
 
 def fit_dispersion(*batches: Tensor, beta: float) -> Tensor:
@@ -61,26 +50,3 @@ def fit_dispersion(*batches: Tensor, beta: float) -> Tensor:
         step = eye + (scatter / size - eye) / max(beta, 1)
         dispersion = regular(lower @ step @ lower.mT * (beta * size) ** (1 / beta))
     return dispersion
-
-
-def _largest_root(trace: Tensor, inverse_trace: Tensor) -> Tensor:
-    """The largest of three positive numbers with product 1, from their sum and that of their inverses."""
-    mean = trace / 3
-    spread = (mean * mean - inverse_trace / 3).clamp_min_(1e-30)
-    root = spread.sqrt()
-    cosine = (mean * (mean * mean - inverse_trace / 2) + 0.5).div_(spread.mul_(root)).clamp_(-1, 1)
-    return cosine.acos_().div_(3).cos_().mul_(root).mul_(2).add_(mean)
-
-
-def squared_geodesic(forward: Tensor, backward: Tensor, log_ratio: Tensor, dims: int, beta: float) -> Tensor:
-    """The squared geodesic distance of two dispersions A and B of 1 or 3 dimensions.
-
-    With both scaled to determinant 1, `forward` is trace(A^-1 B) and `backward` trace(B^-1 A).
-    `log_ratio` is log det B - log det A. These fix the eigenvalues of A^-1 B without decomposing it.
-    """
-    squares = log_ratio * log_ratio / dims
-    if dims == 3:
-        top, bottom = _largest_root(forward, backward).log_(), _largest_root(backward, forward).log_()
-        squares += top * top + bottom * bottom + (top - bottom) ** 2
-    h = (dims + 2 * beta) / (4 * (dims + 2))
-    return 2 * h * squares + (h - 0.25) * log_ratio * log_ratio

@@ -61,7 +61,10 @@ class Collection:
         and a damaged row table or calibration is left to be made again.
         """
         self = cls(manifest.parsed_settings(), manifest)
-        self._origin, self._revisions = folder.path.resolve(), frozenset([manifest.revision])
+        self._origin, self._revisions = (
+            folder.path.resolve(),
+            frozenset(filter(None, [manifest.revision, manifest.compacted_from])),
+        )
 
         def on_damage(blob: Blob, error: DamageError) -> None:
             if not salvage:
@@ -240,7 +243,7 @@ class Collection:
         """
         check_registered(self.settings.method)
         there = folder.manifest() if folder.exists() else None
-        if there and there.revision not in self._revisions and not overwrite:
+        if there and self._revisions.isdisjoint([there.revision, there.compacted_from]) and not overwrite:
             if there.identity == self.manifest.identity:
                 raise StoreError(f"{folder.path} changed since it was loaded; load it again, or pass overwrite=True")
             difference = there.parsed_settings().difference(self.settings)
@@ -258,7 +261,8 @@ class Collection:
         if after._needs_table():
             after.manifest.table = Table(*folder.write_table(after._summed()), len(after.manifest.shards))
         after.manifest = after.described()
-        folder.commit(after.manifest)
+        only_compacts = whole and holds_the_rest and not self._unsaved and not self.damaged
+        folder.commit(after.manifest, there.compacted_from or there.revision if there and only_compacts else None)
         after._origin, after._unsaved = folder.path.resolve(), []
         after._revisions |= {after.manifest.revision}
         vars(self).update(vars(after))

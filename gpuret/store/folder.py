@@ -182,9 +182,9 @@ class Folder:
     def table(self, blob: Blob) -> Change:
         return Change.from_arrays({name: value.numpy() for name, value in self.map(blob)().items()})
 
-    def commit(self, manifest: Manifest) -> None:
-        """Give the manifest a new revision, and make it the folder's."""
-        manifest.revision = token()
+    def commit(self, manifest: Manifest, compacted_from: str | None = None) -> None:
+        """Give the manifest a new revision, and make it the folder's. `compacted_from` is a revision of the same rows."""
+        manifest.revision, manifest.compacted_from = token(), compacted_from
         with atomic(self.manifest_path) as file:
             file.write(manifest.encode())
 

@@ -73,6 +73,7 @@ class Manifest(Struct, forbid_unknown_fields=True):
     sources: dict[str, str] = {}
     identity: str = field(default_factory=token)
     revision: str = field(default_factory=token)
+    compacted_from: str | None = None
     epoch: int = 0
     unfinished: bool = False
     churn: int = 0

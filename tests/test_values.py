@@ -1,0 +1,150 @@
+"""Value ranges and missing pixels."""
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import gpuret
+from gpuret import Index, index_into
+from tests.pictures import assert_close, texture, textures
+
+PICTURES = textures(6, 1)
+NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, PICTURES.shape)
+DEPTHS = {
+    "8 bits": lambda x: x.round().astype(np.uint8),
+    "8 bits as int32": lambda x: x.round().astype(np.int32),
+    "8 bits as float": lambda x: x.round().astype(np.float32),
+    "0 to 1": lambda x: (x.round() / 255).astype(np.float32),
+    "0 to 1, smooth": lambda x: (x + NOISE).clip(0) / 255,
+    "0 to 255, smooth": lambda x: (x + NOISE).clip(0).astype(np.float32),
+    "-1 to 1": lambda x: x.round() / 127.5 - 1,
+    "10 bits": lambda x: x.round().astype(np.uint16) * 4,
+    "12 bits": lambda x: x.round().astype(np.uint16) * 16,
+    "12 bits, smooth": lambda x: ((x + NOISE).clip(0) * 16).astype(np.uint16),
+    "14 bits, smooth": lambda x: ((x + NOISE).clip(0) * 64).astype(np.uint16),
+    "16 bits": lambda x: x.round().astype(np.uint16) * 257,
+    "16 bits, smooth": lambda x: ((x + NOISE).clip(0) * 257).astype(np.uint16),
+}
+LAYOUTS = {
+    "array": lambda x: x,
+    "tensor": lambda x: torch.from_numpy(x).permute(2, 0, 1),
+    "tensor, channels last": torch.from_numpy,
+    "array, channels first": lambda x: x.transpose(2, 0, 1),
+    "batch": lambda x: x[None],
+    "batch, channels first": lambda x: x.transpose(2, 0, 1)[None],
+}
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(list(DEPTHS)), st.sampled_from(list(DEPTHS)), st.sampled_from(list(LAYOUTS)), st.integers(0, 5))
+def test_a_picture_finds_itself_or_is_refused_by_name(indexed, asked, layout, number):
+    index = Index.build(DEPTHS[indexed](PICTURES.astype(float)), "weibull")
+    try:
+        hits = index.search(LAYOUTS[layout](DEPTHS[asked](PICTURES.astype(float))[number]), 1)
+    except gpuret.GpuretError as error:
+        assert "channels first" in str(error) if layout == "array, channels first" else "--range" in str(error)
+        assert layout == "array, channels first" or indexed != asked
+    else:
+        assert hits.keys == [[str(number)]] and hits.distances.item() < 0.05
+
+
+@pytest.mark.parametrize("indexed", ["8 bits", "16 bits", "12 bits", "0 to 1"])
+@pytest.mark.parametrize("asked", ["8 bits", "16 bits", "0 to 1"])
+def test_dark_pictures_keep_their_scale(indexed, asked):
+    dark = PICTURES / 12
+    index = Index.build(DEPTHS[indexed](dark), "weibull")
+    hits = index.search(list(DEPTHS[asked](dark)), 1)
+    assert hits.indices.flatten().tolist() == list(range(6)) and hits.distances.max() < 1e-3
+
+
+def test_a_later_batch_in_another_range_is_refused_until_its_range_is_stated(tmp_path, cli):
+    for name in ("12 bits, smooth", "16 bits, smooth"):
+        (tmp_path / name).mkdir()
+        for number, picture in enumerate(DEPTHS[name](PICTURES)):
+            tifffile.imwrite(tmp_path / name / f"{number}.tif", picture)
+    path, twelve, sixteen = tmp_path / "i", tmp_path / "12 bits, smooth", tmp_path / "16 bits, smooth"
+    cli("index", sixteen, "-o", path, "--method", "weibull")
+    for command in (["index", twelve, "-o", path], ["search", path, twelve / "0.tif"]):
+        message = cli(*command, status=1).err
+        assert "0:4095" in message and "0:65535" in message and "--range" in message
+        cli(*command, "--range", "0:4095")
+    index = Index.load(path)
+    assert index.pairwise()[:6, 6:].diagonal().max() < 1e-3 and index.ranges == {"integer": (0, 65535)}
+
+
+def test_a_dark_first_frame_does_not_distort_later_ones():
+    dark = np.random.default_rng(0).integers(100, 104, (64, 64, 3)).astype(np.uint16)
+    index, later = Index.build(dark, "weibull"), DEPTHS["12 bits, smooth"](PICTURES)
+    with pytest.raises(gpuret.ImageError, match=r"0:4095.*0:255.*--range"):
+        index.add(later)
+    assert len(index) == 1
+
+
+def test_a_dark_file_of_the_index_is_a_good_query(tmp_path):
+    pictures = np.repeat(DEPTHS["16 bits, smooth"](PICTURES), 11, 0)
+    pictures[1] //= 20
+    for number, picture in enumerate(pictures):
+        tifffile.imwrite(tmp_path / f"{number:02}.tif", picture)
+    assert Index.build(tmp_path, "weibull").search(tmp_path / "01.tif", 1).indices.item() == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "fill", "declared"),
+    [
+        (np.float32, 1 / 255, -9999, False),
+        (np.float32, 1 / 255, -7.5, False),
+        (np.float32, 1 / 255, np.nan, False),
+        (np.float32, 1 / 255, np.finfo(np.float32).min, True),
+        (np.float64, 1, 9.96921e36, False),
+        (np.int16, 8, -32768, False),
+        (np.uint16, 16, 65535, False),
+        (np.uint16, 16, 0, True),
+        (np.uint8, 1, 0, True),
+    ],
+)
+@pytest.mark.parametrize("rules", [{}, {"max_side": 96}])
+def test_missing_pixels_set_no_range_and_are_filled(dtype, scale, fill, declared, rules, tmp_path):
+    tags = [(42113, "s", 0, str(fill), True)] * declared
+    clean = [(texture(kind, 0, 128, 128)[..., 0] * float(scale)).astype(dtype) for kind in range(5)]
+    for number, picture in enumerate(clean):
+        tifffile.imwrite(tmp_path / f"{number}-clean.tif", picture, extratags=tags)
+        holed = picture.copy()
+        holed[:16, :16] = holed[77, 30] = fill
+        tifffile.imwrite(tmp_path / f"{number}-holed.tif", holed, extratags=tags)
+    index, alone = Index.build(tmp_path, "weibull", **rules), Index.build(clean, "weibull", **rules)
+    assert index.ranges == alone.ranges and index.knn(1).indices.flatten().tolist() == [n ^ 1 for n in range(10)]
+    assert_close(index.pairwise()[::2, ::2], alone.pairwise())
+    assert index.knn(1).distances.max() < 0.05
+
+
+def test_a_tile_that_is_mostly_missing_is_left_out_alone_and_counted(tmp_path, cli):
+    scan = texture(1, 0, 128, 192)[..., 0] / np.float32(255)
+    clean = Index.build(scan, "weibull", tile=64)
+    scan[:64, 64:120] = scan[100, 5] = np.nan
+    tifffile.imwrite(tmp_path / "scan.tif", scan)
+    done = index_into(tmp_path / "i", tmp_path / "scan.tif", method="weibull", tile=64)
+    index = Index.load(tmp_path / "i")
+    assert (done.rows, done.left_out, done.skipped) == (5, 1, {}) and "1 tiles" in cli("info", tmp_path / "i").out
+    assert [key.partition("#")[2] for key in index.keys] == ["0,0", "0,128", "64,0", "64,64", "64,128"]
+    assert_close(index.features["scale"], clean.remove("0#0,64").features["scale"], 5e-3)
+    assert index.search(tmp_path / "scan.tif", 5).to_html().count("<img") == 6
+
+
+def test_a_black_and_white_16_bit_picture_has_no_missing_pixels(tmp_path):
+    mask = texture(1)[..., 0] > 128
+    Image.fromarray(mask * np.uint16(65535)).save(tmp_path / "a.png")
+    assert_close(*(Index.build(source, "weibull").features["scale"] for source in (tmp_path, mask)))
+
+
+def test_picked_bands_are_just_those():
+    four = np.concatenate([PICTURES, PICTURES[..., :1] // 2], 3)
+    assert_close(
+        *(
+            index.features["scale"]
+            for index in (Index.build(four, "weibull", bands=(0, 1, 2)), Index.build(PICTURES, "weibull"))
+        )
+    )
