@@ -1,62 +1,153 @@
-"""TIFF pages at full depth. A large page is decoded a band of rows at a time, as it is asked for."""
+"""One picture of a TIFF at full depth. A large one is decoded a band of rows at a time, as it is asked for."""
 
+import copy
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, BinaryIO
 
 import numpy as np
+from tifffile import TiffFile
 
+from gpuret.ingest.decoders import tiff_values
+from gpuret.ingest.decoders.base import TRUNCATED, Opened, read_at
 from gpuret.ingest.raster import Raster, upright
 from gpuret.runtime.errors import ImageError
 
 WHOLE_BYTES = 64 << 20
+MAX_PAGES = 100_000
 _PLAIN_ROWS = 64
 
 
-def is_supported(page: Any) -> bool:
-    """Pillow converts the other colour spaces, which have 8 bits in practice."""
-    model = getattr(page.photometric, "name", "")
-    as_jpeg = model == "YCBCR" and page.compression == 7  # which tifffile turns into RGB
-    return as_jpeg or model in ("MINISWHITE", "MINISBLACK", "RGB", "SEPARATED", "PALETTE")
+def open_tiff(file: BinaryIO) -> Opened:
+    """The picture that an index without pages holds: the first page, or the first plane if its bands span pages."""
+    tiff = TiffFile(file, name="picture")
+    first = tiff.pages.first
+    if (tiff.is_imagej or tiff.is_ome or tiff.is_shaped) and first.samplesperpixel == 1:
+        series = tiff.series[0]
+        axes, shape = series.axes, series.shape
+        if "C" in axes and axes.endswith("YX") and not series.is_multifile:
+            step = math.prod(shape[axes.index("C") + 1 : -2])
+            return open_channels([page_of(series, step * channel) for channel in range(shape[axes.index("C")])])
+        if len(shape) == 3 and is_narrow(shape):
+            return open_narrow(series, 0)
+    return open_page(first)[0]
 
 
-def spread_bands(file: Any) -> tuple[tuple[int, ...], Callable[[], Raster]] | None:
-    """(H, W, bands) and a decoder, if the file's metadata says that one picture's bands span several pages."""
-    if not (file.is_imagej or file.is_ome or file.is_shaped) or file.pages.first.samplesperpixel > 1:
-        return None
-    series = file.series[0]
-    axes, shape = series.axes, series.shape
-    if "C" in axes and axes.endswith("YX") and not series.is_multifile:  # those of the first plane and time
-        at = axes.index("C")
-        keys = [channel * math.prod(shape[at + 1 : -2]) for channel in range(shape[at])]
-        return (*shape[-2:], len(keys)), lambda: Raster(np.moveaxis(file.asarray(keys, series=0), 0, -1))
-    if len(shape) == 3 and shape[2] < 16 <= shape[0]:  # tifffile writes an (H, W, bands) array as H narrow pages
-        return shape, lambda: Raster(series.asarray())
-    return None
+def page_of(series: Any, number: int) -> Any:
+    """A series' page with all its tags, though it may have no directory of its own. None if the file lacks it."""
+    first = series.keyframe
+    page = copy.copy(first)
+    if len(series) == 1:  # as in ImageJ files over 4 GiB, the planes follow the first one's pixels
+        page.dataoffsets = tuple(offset + number * first.nbytes for offset in first.dataoffsets)
+        return page
+    frame = series[number] if number < len(series) else None
+    if frame is None or not frame.is_frame:
+        return frame
+    if tiff_values.needs_libtiff(first):  # which goes by the page's number
+        return frame.aspage()
+    page.dataoffsets, page.databytecounts, page.jpegtables = frame.dataoffsets, frame.databytecounts, frame.jpegtables
+    return page
 
 
-def is_streamed(page: Any) -> bool:
-    return bool(page.nbytes > WHOLE_BYTES and page.imagedepth == 1 and page.tags.valueof("Orientation", 1) == 1)
+def is_narrow(shape: Sequence[int]) -> bool:
+    """Whether this is an array (..., H, W, bands), which tifffile writes as pages of (W, bands)."""
+    return len(shape) >= 3 and shape[-1] < 16 <= shape[-3]
 
 
-def decode(page: Any) -> Raster:
+def open_narrow(series: Any, number: int) -> Opened:
+    """One of the pictures (H, W, bands) of a series whose pages are their rows."""
+    height, width, bands = series.shape[-3:]
+
+    def decode() -> Raster:
+        if len(series.shape) == 3:
+            pixels = series.asarray()
+        else:
+            pixels = np.stack([_planes(page_of(series, number * height + row)) for row in range(height)])
+        return Raster(pixels.reshape(height, width, bands), no_data=tiff_values.no_data(series.keyframe))
+
+    return Opened(height, width, bands * series.dtype.itemsize, decode)
+
+
+def open_channels(pages: list[Any]) -> Opened:
+    """The picture whose bands are these gray pages. Their values count, whatever colours display them."""
+    present = [page for page in pages if page is not None]
+    if not present:
+        raise ImageError("the plane is missing from the file")
+    first = present[0]
+    tiff_values.prepare(first)
+
+    def stacked(read: Callable[[Any], np.ndarray]) -> Raster:
+        planes = [None if page is None else read(page)[0, ..., 0] for page in pages]
+        blank = np.zeros_like(next(plane for plane in planes if plane is not None))  # a channel not taken here
+        pixels = np.stack([blank if plane is None else plane for plane in planes])
+        return Raster(np.moveaxis(pixels, 0, -1), no_data=tiff_values.no_data(first))
+
+    streamed = len(pages) * first.nbytes > WHOLE_BYTES and first.imagedepth == 1
+
+    def decode() -> Raster:
+        if streamed:
+            return _streamed(present, lambda number: stacked(lambda page: _band(page, number)))
+        return stacked(lambda page: _planes(page)[:, 0])
+
+    return Opened(first.imagelength, first.imagewidth, len(pages) * first.dtype.itemsize, decode, True, streamed)
+
+
+def open_page(page: Any) -> list[Opened]:
+    """The picture of a page, or of each plane of a page that is a volume."""
+    tiff_values.prepare(page)
+    orientation = page.tags.valueof("Orientation", 1)
+    by_libtiff = tiff_values.needs_libtiff(page)
+    streamed = bool(page.nbytes > WHOLE_BYTES and page.imagedepth == 1 and orientation == 1 and not by_libtiff)
+
+    def opened(depth: int) -> Opened:
+        def decode() -> Raster:
+            if streamed:
+                return _streamed([page], lambda number: tiff_values.resolved(page, _band(page, number)))
+            if by_libtiff:
+                _check_whole(page)
+                raster = tiff_values.from_libtiff(page)
+            else:
+                planes = _planes(page)[:, 0] if page.imagedepth == 1 else volume()[:, depth].copy()
+                raster = tiff_values.resolved(page, planes)
+            return replace(raster, pixels=upright(raster.pixels, orientation))
+
+        pixel_bytes = page.imagedepth * page.samplesperpixel * page.dtype.itemsize
+        return Opened(page.imagelength, page.imagewidth, pixel_bytes, decode, page.dtype != np.uint8, streamed)
+
+    volume = lru_cache(1)(lambda: _planes(page))
+    return [opened(depth) for depth in range(min(page.imagedepth, MAX_PAGES + 1))]
+
+
+def _check_whole(page: Any) -> None:
     if max(start + size for start, size in zip(page.dataoffsets, page.databytecounts)) > page.parent.filehandle.size:
-        raise ImageError("the file is truncated")
-    if is_streamed(page):
-        height = _PLAIN_ROWS if page.is_final else page.tilelength or min(page.rowsperstrip, page.imagelength)
-        rows = _Bands(lambda number: _resolved(page, _band(page, number, height)), height, page.imagelength)
-        return Raster(rows, rows.last.alpha, rows.last.white)
-    # Axes are (separate samples, depth, height, width, interleaved samples).
-    raster = _resolved(page, page.asarray(squeeze=False, maxworkers=1)[:, 0])
-    raster.pixels = upright(raster.pixels, page.tags.valueof("Orientation"))
-    return raster
+        raise ImageError(TRUNCATED)
 
 
-def _band(page: Any, number: int, height: int) -> np.ndarray:
+def _planes(page: Any) -> np.ndarray:
+    """A page's samples, as (separate samples, depth, height, width, interleaved samples)."""
+    _check_whole(page)
+    return page.asarray(squeeze=False, maxworkers=1)
+
+
+def _band_height(page: Any) -> int:
+    return _PLAIN_ROWS if page.is_final else page.tilelength or min(page.rowsperstrip, page.imagelength)
+
+
+def _streamed(pages: list[Any], read: Callable[[int], Raster]) -> Raster:
+    for page in pages:
+        _check_whole(page)
+    rows = _Bands(read, _band_height(pages[0]), pages[0].imagelength)
+    return replace(rows.last, pixels=rows)
+
+
+def _band(page: Any, number: int) -> np.ndarray:
     """Full rows, as (separate samples, rows, width, interleaved samples)."""
     planes, _, length, width, samples = page.shaped
-    file, top = page.parent.filehandle, number * height
-    out = np.zeros((planes, min(height, length - top), width, samples), page.dtype)
+    file, height = page.parent.filehandle, _band_height(page)
+    top = number * height
+    out = np.full((planes, min(height, length - top), width, samples), page.nodata, page.dtype)
     if page.is_final:  # stored as it lies in memory, perhaps as a single strip
         for plane, rows in enumerate(out):
             file.seek(page.dataoffsets[0] + (plane * length + top) * rows[0].nbytes)
@@ -66,8 +157,8 @@ def _band(page: Any, number: int, height: int) -> np.ndarray:
     for plane, column in np.ndindex(planes, across):
         index = (plane * down + number) * across + column
         if page.databytecounts[index]:
-            file.seek(page.dataoffsets[index])
-            segment, position, _ = page.decode(file.read(page.databytecounts[index]), index, jpegtables=page.jpegtables)
+            data = read_at(file, page.dataoffsets[index], page.databytecounts[index])
+            segment, position, _ = page.decode(data, index, jpegtables=page.jpegtables)
             target = out[plane, :, position[3] : position[3] + segment.shape[2]]
             target[:] = segment[0, : target.shape[0], : target.shape[1]]
     return out
@@ -91,24 +182,3 @@ class _Bands:
                     raise ImageError(f"cannot be decoded from row {number * self.band_height}: {error}") from None
             parts.append(self.last.pixels[rows[numbers == number], region[1]])
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
-
-
-def _resolved(page: Any, planes: np.ndarray) -> Raster:
-    """Interleave the samples, and resolve palettes, inks and premultiplied alpha."""
-    pixels = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
-    pixels, model = pixels.view(np.uint8) if pixels.dtype == bool else pixels, page.photometric.name
-    if model == "PALETTE":
-        return Raster((page.colormap.T >> 8 * (page.colormap.max() > 255)).astype(np.uint8)[pixels[..., 0]])
-    bits = page.bitspersample if isinstance(page.bitspersample, int) else 8 * pixels.itemsize
-    top = 1.0 if pixels.dtype.kind == "f" else 2**bits - 1
-    premultiplied, straight = (tuple(page.extrasamples) == (kind,) for kind in (1, 2))
-    alpha = premultiplied or straight
-    if model == "MINISWHITE":
-        pixels[..., 0] = top - pixels[..., 0]
-    elif model == "SEPARATED" and pixels.shape[2] - alpha == 4:
-        light = (top - pixels[..., :3]) * (1 - pixels[..., 3:4] / np.float32(top))
-        pixels = np.dstack([(light + 0.5 * (top > 1)).astype(pixels.dtype), pixels[..., 4:]])
-    elif premultiplied:
-        cover = np.maximum(pixels[..., -1:] / np.float32(top), 1e-6)
-        pixels[..., :-1] = np.minimum(pixels[..., :-1] / cover + 0.5 * (top > 1), top)
-    return Raster(pixels, alpha, top if bits % 8 else None)
