@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 import gpuret
 from gpuret import Index
-from gpuret.ingest import decoders as decoding
+from gpuret.ingest.decoders import pillow as decoding
 from gpuret.ingest.listing import Item
 from gpuret.ingest.pixels import to_levels, with_channels
 from gpuret.ingest.reading import read

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gpuret.ingest.decoders import from_pillow
+from gpuret.ingest.decoders.pillow import from_pillow
 from gpuret.ingest.listing import Item, list_groups
 from gpuret.ingest.raster import Raster
 from gpuret.ingest.roots import Roots
