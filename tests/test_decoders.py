@@ -373,6 +373,14 @@ def test_aperio_tiles_that_the_codec_converts_are_not_converted_twice():
     assert_near(pixels(tiff_of((iter([tile]), options))), RGB, 4)
 
 
+def test_aperio_tiles_with_subsampled_chroma():
+    gray = np.dstack([GRAY, 0 * GRAY + 128, 0 * GRAY + 128])
+    tile = bytearray(imagecodecs.jpeg2k_encode(gray, codecformat="j2k", mct=False, reversible=True))
+    tile[46] = tile[49] = 2  # the steps across of Cb and Cr, whose empty packets suit any size
+    options = {"shape": RGB.shape, "dtype": "u1", "tile": (48, 64), "compression": 33003, "photometric": "rgb"}
+    assert_near(pixels(tiff_of((iter([bytes(tile)]), options))), np.dstack([GRAY] * 3))
+
+
 def test_group_4_scans():
     sheets = [Image.fromarray(plane > 128) for plane in PLANES[1:3]]
     data = saved(PLANES[0] > 128, "TIFF", compression="group4", save_all=True, append_images=sheets)

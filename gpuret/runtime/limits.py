@@ -54,7 +54,7 @@ def _words(path: Path) -> list[str]:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of its ancestors, whose limits all apply. See cgroups(7)."""
-    memberships = {}  # by controller; version 2 has the empty name
+    memberships: dict[str, PurePosixPath] = {}  # by controller; version 2 has the empty name
     for line in _text(PROC / "cgroup").splitlines():
         _, names, path = line.split(":", 2)
         memberships |= dict.fromkeys(names.split(","), PurePosixPath(path))

@@ -21,7 +21,8 @@ def open_heic(file: BinaryIO) -> Opened:
     (width, height), bits = image.size, image.info["bit_depth"]
 
     def decode() -> Raster:
-        pixels = np.atleast_3d(np.asarray(image))[:, : image.size[0]]  # rows may be padded
+        pixels = np.atleast_3d(np.array(image))  # a copy, since the library frees its own with the image
+        pixels = pixels[:, : image.size[0]]  # rows may be padded
         if image.premultiplied_alpha:
             pixels = from_premultiplied(pixels, 2**bits - 1)
         return Raster(pixels, image.has_alpha, stated_white(bits))

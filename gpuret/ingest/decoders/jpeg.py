@@ -60,7 +60,8 @@ def open_jpeg(file: BinaryIO) -> Opened:
 
 def _header(data: bytes) -> tuple[int, int, int, list[bytes]] | None:
     """The frame's marker, the offsets of its fields and of the first scan, and the APP1 segments; or None if cut."""
-    at, last, process, frame, metadata = 2, len(data) - 4, 0, 0, []
+    at, last, process, frame = 2, len(data) - 4, 0, 0
+    metadata: list[bytes] = []
     while 0 <= at <= last:
         marker = data[at + 1]
         if data[at] != 0xFF or marker in _WITHOUT_LENGTH:  # stray bytes, which the codec skips too

@@ -65,7 +65,6 @@ def open_jpeg2000(file: BinaryIO) -> Opened:
             pixels = from_premultiplied(pixels, top)
         return Raster(pixels, alpha, None if header.signed else stated_white(header.bits))
 
-    # The codec holds 32 bits a sample beside its result, but only while it runs.
     pixel_bytes = header.bands * (1 if header.bits <= 8 else 2 if header.bits <= 16 else 4)
     return Opened(header.height, header.width, max(8, pixel_bytes), decode, header.bits > 8 or header.signed)
 

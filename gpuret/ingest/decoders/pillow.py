@@ -52,6 +52,7 @@ def _orientation(image: Image.Image) -> int | None:
     if edited := getattr(image, "_exif", None):  # the caller has used getexif(), and may have changed its result
         return edited.get(ExifTags.Base.Orientation)
     exif = image.info.get("exif") or exif_from_text(image.info.get("Raw profile type exif", ""))
+    exif = exif.tobytes() if isinstance(exif, Image.Exif) else exif
     xmp = image.info.get("xmp") or image.info.get("XML:com.adobe.xmp", b"")
     return stated_orientation(*(text.encode() if isinstance(text, str) else bytes(text) for text in (exif, xmp)))
 

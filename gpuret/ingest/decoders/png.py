@@ -29,6 +29,7 @@ def open_png(file: BinaryIO) -> Opened:
     kind, width, height, depth, colour = struct.unpack(">4sIIBB", read_at(file, 12, 14))
     if kind != b"IHDR":
         raise ImageError("the file is damaged, or one of Apple's optimised PNGs: it does not begin with its header")
+    pixel_bytes = (4 if colour & 2 else 2) * (1 + (depth > 8))  # a tRNS chunk may add alpha
 
     def decode() -> Raster:
         data = read_at(file, 0)
@@ -36,7 +37,8 @@ def open_png(file: BinaryIO) -> Opened:
         try:
             pixels = png_decode(b"".join([data[:8], *chunks, _END]))
         except PngError:
-            pixels = png_decode(b"".join([data[:8], *_with_new_checksums(chunks, height * (8 * width + 8)), _END]))
+            mended = _with_new_checksums(chunks, height * (pixel_bytes * width + 8))
+            pixels = png_decode(b"".join([data[:8], *mended, _END]))
         if pixels.ndim == 2:
             pixels = pixels[..., None]
         if metadata:
@@ -44,8 +46,7 @@ def open_png(file: BinaryIO) -> Opened:
             pixels = upright(pixels, stated_orientation(exif, metadata.get(_XMP, b"")))
         return Raster(pixels, pixels.shape[2] in (2, 4))
 
-    bands = 4 if colour & 2 else 2  # a tRNS chunk may add alpha
-    return Opened(height, width, bands * (1 + (depth > 8)), decode, depth > 8)
+    return Opened(height, width, pixel_bytes, decode, depth > 8)
 
 
 def _chunks(data: bytes) -> tuple[list[memoryview], dict[bytes, bytes]]:

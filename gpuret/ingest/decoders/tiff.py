@@ -39,7 +39,7 @@ def page_of(series: Any, number: int) -> Any:
     """A series' page with all its tags, though it may have no directory of its own. None if the file lacks it."""
     first = series.keyframe
     page = copy.copy(first)
-    if len(series) == 1:  # as in ImageJ files over 4 GiB, the planes follow the first one's pixels
+    if len(series) == 1 and first.is_final:  # as in ImageJ files over 4 GiB, the planes follow the first
         page.dataoffsets = tuple(offset + number * first.nbytes for offset in first.dataoffsets)
         return page
     frame = series[number] if number < len(series) else None

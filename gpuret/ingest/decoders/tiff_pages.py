@@ -5,7 +5,7 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -58,24 +58,31 @@ def _has_page(tiff: Any, number: int) -> bool:
 
 
 def _openers(tiff: Any) -> Iterator[Opener]:
-    broken = _chain_is_broken(tiff)
-    arranged = not (broken or tiff.is_svs) and any(getattr(tiff, f"is_{kind}") for kind in _ARRANGED)
-    if arranged and tiff.series[0].kind not in ("generic", "uniform"):
-        candidates = [series for series in tiff.series if not _SIDE_SERIES.fullmatch(series.name)] or tiff.series
-        for number in _pictures(tiff, [series.keyframe for series in candidates]):
-            yield from _planes(candidates[number])
-        return
-    pages = []
-    for number in range(len(tiff.pages)):
-        if not _has_page(tiff, number):
-            broken = True
-            break
-        pages.append(tiff.pages[number].aspage())
-    if pages and all(page.is_reduced for page in pages):  # TIFF/EP keeps the picture below its preview
-        pages += [child.aspage() for child in islice(pages[0].pages or (), 16)]
-    yield from (partial(open_page, pages[number]) for number in _pictures(tiff, pages))
-    if broken or (tiff.is_imagej and len(pages) == 1 and tiff.imagej_metadata.get("images", 1) > 1):
+    whole = not _chain_is_broken(tiff)
+    if arranged := _arranged_series(tiff):
+        for number in _pictures(tiff, [series.keyframe for series in arranged]):
+            yield from _planes(arranged[number])
+        whole |= arranged[0].kind == "imagej"  # which states how many planes there are
+    else:
+        numbers = takewhile(partial(_has_page, tiff), range(len(tiff.pages)))
+        pages = [tiff.pages[number].aspage() for number in numbers]
+        whole &= len(pages) == len(tiff.pages)
+        if len(pages) == 1 and tiff.is_imagej:
+            whole &= tiff.imagej_metadata.get("images", 1) == 1
+        if pages and all(page.is_reduced for page in pages):  # TIFF/EP keeps the picture below its preview
+            pages += [child.aspage() for child in islice(pages[0].pages or (), 16)]
+        yield from (partial(open_page, pages[number]) for number in _pictures(tiff, pages))
+    if not whole:
         yield partial(_fail, f"{TRUNCATED} or damaged: its later pages cannot be found")
+
+
+def _arranged_series(tiff: Any) -> list[Any]:
+    """The series that the file's metadata describes, without labels and the like. Empty if it describes none."""
+    if not tiff.pages or tiff.is_svs or not any(getattr(tiff, f"is_{kind}") for kind in _ARRANGED):
+        return []
+    if tiff.series[0].kind in ("generic", "uniform"):
+        return []
+    return [series for series in tiff.series if not _SIDE_SERIES.fullmatch(series.name)] or tiff.series
 
 
 def _chain_is_broken(tiff: Any) -> bool:
