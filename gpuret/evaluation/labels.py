@@ -2,81 +2,116 @@
 
 import os
 import posixpath
+import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal, overload
 
 from gpuret.index import Index
-from gpuret.ingest.sheets import Sheet, cell_at, read_sheet
+from gpuret.ingest.decoders import PICTURE_SUFFIXES
+from gpuret.ingest.sheets import STEM_LIKENESS, Sheet, cell_at, read_sheet
 from gpuret.runtime.errors import GpuretError, require
 from gpuret.runtime.files import PathLike
 
 LABEL_HEADINGS = ("label", "class", "category", "labels", "classname", "group", "type")
 _AMBIGUOUS = "\0"
+_PAGE = re.compile(r"#page\d+\Z")
 
 
-def labels_for(index: Index, labels: PathLike) -> list[str]:
-    """By "source" (the picture a tile came from), by "folder", or from a CSV file of paths and labels."""
-    names = index.pictures
+@overload
+def labels_for(index: Index, labels: PathLike, partial: Literal[False] = False) -> list[str]: ...
+@overload
+def labels_for(index: Index, labels: PathLike, partial: bool) -> list[str | None]: ...
+def labels_for(index: Index, labels: PathLike, partial: bool = False) -> list[str] | list[str | None]:
+    """Each row's label: by "source" (the picture a tile came from), by "folder", or from a list of names and labels.
+
+    A row that the list leaves out is an error or, with `partial`, has the label None. Raises GpuretError if the
+    list is ambiguous, or has labels that differ only in spelling.
+    """
+    pictures = index.pictures
     if labels == "source":
         require(index.settings.rules.tile, "labels by source need a tiled index; use folder, or a CSV file")
-        return names
+        return pictures
     if labels == "folder":
-        return [posixpath.dirname(name) for name in names]
+        return [posixpath.dirname(name) for name in pictures]
     require(os.path.isfile(labels), f"labels {str(labels)!r} are not source, folder or an existing file")
-    return _from_file(Path(labels), index.keys, names)
+    path, keys = Path(labels), index.keys
+    files = [_PAGE.sub("", picture) for picture in pictures]
+    given = _read_labels(path, _Names({*keys, *pictures, *files}))
+    found = [given.get(key) or given.get(page) or given.get(file) for key, page, file in zip(keys, pictures, files)]
+    if not partial and (missing := [key for key, label in zip(keys, found) if label is None]):
+        raise GpuretError(
+            f"{path} has no label for {len(missing)} of {len(keys)} rows, such as {missing[0]!r}; add them"
+        )
+    _check_spellings(path, (label for label in dict.fromkeys(found) if label))
+    return found
 
 
-def _plain(path: str) -> str:
-    return posixpath.normpath(unicodedata.normalize("NFC", path).replace("\\", "/"))
+class _Paths:
+    """Finds a name by its path: whole, by the end of it, or by a longer path that ends in it."""
+
+    def __init__(self, names_by_path: Iterable[tuple[str, str]]) -> None:
+        self._whole: dict[str, str] = {}
+        self._endings: dict[str, str] = {}
+        for path, name in names_by_path:
+            whole, *endings = _tails(path)
+            self._whole[whole] = _AMBIGUOUS if whole in self._whole else name
+            for ending in endings:
+                self._endings[ending] = _AMBIGUOUS if ending in self._endings else name
+
+    def find(self, path: str) -> str | None:
+        tails = _tails(path)
+        return next((self._whole[tail] for tail in tails if tail in self._whole), self._endings.get(tails[0]))
 
 
 def _tails(path: str) -> list[str]:
-    parts = _plain(path).split("/")
+    parts = posixpath.normpath(unicodedata.normalize("NFC", path).replace("\\", "/")).split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def _from_file(path: Path, keys: list[str], names: list[str]) -> list[str]:
-    """A cell names a key or a picture: whole, by the end of its path, or by a longer path that ends in it."""
-    exact = {*keys, *names}
-    whole = {_plain(target): target for target in exact}
-    endings: dict[str, str] = {}
-    for name in exact:
-        for tail in _tails(name)[1:]:
-            endings[tail] = _AMBIGUOUS if tail in endings else name
+class _Names:
+    """The keys, pictures and files of an index, as the cells of a list may name them."""
 
-    def match(cell: str) -> str | None:
-        if cell in exact:
-            return cell
-        tails = _tails(cell)
-        return next((whole[tail] for tail in tails if tail in whole), endings.get(tails[0]))
+    def __init__(self, names: set[str]) -> None:
+        self._names, self._paths = names, _Paths((name, name) for name in names)
+        suffixed = (name for name in names if name.lower().endswith(PICTURE_SUFFIXES))
+        self._stems = _Paths((name.rpartition(".")[0], name) for name in suffixed)
 
-    sheet = read_sheet(path, lambda cell: match(cell) is not None)
+    def find(self, cell: str) -> str | None:
+        return self._with_suffix(cell) or self._stems.find(cell)
+
+    def likeness(self, cell: str) -> float:
+        return 1 if self._with_suffix(cell) else STEM_LIKENESS if self._stems.find(cell) else 0
+
+    def _with_suffix(self, cell: str) -> str | None:
+        return cell if cell in self._names else self._paths.find(cell)
+
+
+def _read_labels(path: Path, names: _Names) -> dict[str, str]:
+    """The label of each name that the list gives one."""
+    sheet = read_sheet(path, names.likeness)
     column = None
     given: dict[str, str] = {}
     for line, cells in sheet.rows:
-        target = match(cell := cell_at(cells, sheet.column)) if cell_at(cells, sheet.column) else None
-        if target is None:
+        cell = cell_at(cells, sheet.column)
+        if not cell or (name := names.find(cell)) is None:
             continue
-        if target == _AMBIGUOUS:
-            raise GpuretError(f"{path}, line {line}: {cell!r} fits several pictures; give its folder too")
+        if name == _AMBIGUOUS:
+            raise GpuretError(f"{path}, line {line}: {cell!r} fits several pictures; give its folder and suffix too")
+        if sum(map(bool, cells)) == 1:
+            continue
         column = _label_column(path, sheet, cells) if column is None else column
         if any(cells[max(len(sheet.headings), sheet.column + 1, column + 1) :]):
             raise GpuretError(
                 f"{path}, line {line} has more cells than the header; quote labels that hold the delimiter"
             )
         label = " ".join(unicodedata.normalize("NFC", cell_at(cells, column)).split())
-        if label and given.setdefault(target, label) != label:
-            raise GpuretError(f"{path}, line {line}: {cell!r} is both {given[target]!r} and {label!r}; keep one")
-    found = [given.get(key) or given.get(name, "") for key, name in zip(keys, names)]
-    if missing := [key for key, label in zip(keys, found) if not label]:
-        raise GpuretError(
-            f"{path} has no label for {len(missing)} of {len(keys)} rows, such as {missing[0]!r}; add them"
-        )
-    spellings: dict[str, str] = {}
-    for label in dict.fromkeys(found):
-        if (other := spellings.setdefault(label.casefold(), label)) != label and len(label) > 1:
-            raise GpuretError(f"{path} has the labels {other!r} and {label!r}; spell them alike, or further apart")
-    return found
+        if label and given.setdefault(name, label) != label:
+            raise GpuretError(f"{path}, line {line}: {cell!r} is both {given[name]!r} and {label!r}; keep one")
+    if not given:
+        raise GpuretError(f"{path} gives none of the pictures a label; add a column headed 'label'")
+    return given
 
 
 def _label_column(path: Path, sheet: Sheet, cells: list[str]) -> int:
@@ -87,3 +122,19 @@ def _label_column(path: Path, sheet: Sheet, cells: list[str]) -> int:
     if len(others) != 1:
         raise GpuretError(f"{path} has {len(others)} columns beside the paths; head the one to use 'label'")
     return others[0]
+
+
+def _check_spellings(path: Path, labels: Iterable[str]) -> None:
+    spellings: dict[str, str] = {}
+    for label in labels:
+        if (other := spellings.setdefault(_plain_spelling(label), label)) != label:
+            raise GpuretError(f"{path} has the labels {other!r} and {label!r}; spell them alike, or further apart")
+
+
+def _plain_spelling(label: str) -> str:
+    """A label without what slips in by typing or saving. Signs, as in A+ and A-, and a lone letter's case stay."""
+    text = "".join(c for c in unicodedata.normalize("NFKC", label) if unicodedata.category(c) != "Cf")  # invisible
+    text = re.sub(r"^[ '\"\u2018\u201c]+|[ .,;:!?'\"\u2019\u201d\u3001\u3002]+$", "", text) or text
+    text = re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])", " ", text)  # red oak, red_oak and red-oak
+    text = re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+    return text.casefold() if len(text) > 1 else text

@@ -110,6 +110,7 @@ def evaluate(
     require(len(labels) == len(source) > 0, f"there are {len(labels)} labels for {len(source)} rows")
     require(queries is None or queries >= 1, f"queries={queries} must be 1 or more")
     numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+    require(len(numbers) > 1, f"every row has the class {labels[0]!r}, so any ranking is perfect; use other labels")
     classes = torch.tensor([numbers[label] for label in labels])
     sizes = classes.bincount()
     rows = (sizes[classes] > leave_out).nonzero()[:, 0]
