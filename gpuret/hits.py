@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from gpuret.ingest.sheets import write_csv
 from gpuret.ingest.thumbnails import Album
 from gpuret.report.gallery import gallery
+from gpuret.report.tables import write_csv
 from gpuret.runtime.errors import require
 from gpuret.runtime.files import PathLike, atomic
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import TYPE_CHECKING
 
-from gpuret.ingest.sheets import write_csv
+from gpuret.report.tables import write_csv
 
 if TYPE_CHECKING:
     from gpuret.evaluation.metrics import Figures
