@@ -8,25 +8,39 @@ import numpy as np
 import torch
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from PIL import ExifTags, Image
 
+from gpuret.report.outputs import PLOT_MARK, check_output, output_file
 from gpuret.runtime.errors import require
-from gpuret.runtime.files import PathLike, atomic, check_writable
+from gpuret.runtime.files import PathLike
 
 HEAT_MAP_ROWS = 2000
 _NAMED_CLASSES = 60
 
 
 def plot_format(path: PathLike) -> str:
+    """The format that a plot's name asks for. Raises GpuretError if no plot may be written there."""
     suffix = Path(path).suffix.lower()[1:]
     require(suffix in FigureCanvasBase.get_supported_filetypes(), f"{path} must end in .png, .svg or .pdf")
-    check_writable(Path(path))
+    check_output(path)
     return suffix
 
 
 def save_figure(figure: Figure, path: PathLike) -> None:
+    """Write a plot, marked so that a later one may replace it."""
     kind = plot_format(path)
-    with atomic(path) as file:
-        figure.savefig(file, format=kind, dpi=110)
+    with output_file(path) as file:
+        figure.savefig(file, format=kind, dpi=110, **_mark(kind))
+
+
+def _mark(kind: str) -> dict[str, Any]:
+    if kind == "png":
+        return {"metadata": {"Software": PLOT_MARK}}
+    if kind not in ("jpg", "jpeg", "tif", "tiff", "webp", "avif", "gif"):
+        return {}
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = PLOT_MARK
+    return {"pil_kwargs": {"comment": PLOT_MARK} if kind == "gif" else {"exif": exif.tobytes()}}
 
 
 def _short(names: Sequence[str]) -> list[str]:

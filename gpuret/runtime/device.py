@@ -2,18 +2,26 @@
 
 import os
 import re
+import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
-import psutil
 import torch
 
 from gpuret.runtime.errors import GpuretError, require
+from gpuret.runtime.limits import available_memory
 from gpuret.runtime.memory import MIN_MEMORY, SHARES, parse_size
+from gpuret.runtime.progress import log
 
 DeviceLike = str | torch.device
+
+_PROBING = threading.Lock()  # catch_warnings is not safe in two threads at once
+# torch's words for cudaErrorInsufficientDriver, and CUDA's errors for a driver that its libraries do not match.
+_WRONG_DRIVER = re.compile(r"driver.* (too old|insufficient)|Error 80[34]")
+# The attributes of torch.backends call these, but have no setter for ("mkldnn", "all").
+_get_precision, _set_precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 
 
 @dataclass(frozen=True)
@@ -49,11 +57,12 @@ class Resources:
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
+    """The device that "auto", "cpu", "cuda" or "cuda:N" stands for. Raises GpuretError if it cannot be used."""
     name = str(device)
     require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", name), f"device {name!r} is not auto, cpu, cuda or cuda:N")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    count = 0 if name == "cpu" else _cuda_device_count()
+    if name == "cpu" or (name == "auto" and not count):
         return torch.device("cpu")
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if ":" in name:
         number = int(name.partition(":")[2])
     elif count and "LOCAL_RANK" in os.environ:
@@ -65,24 +74,95 @@ def resolve_device(device: DeviceLike) -> torch.device:
     return torch.device("cuda", number)
 
 
+def _cuda_device_count() -> int:
+    """Raises GpuretError if there is a GPU whose driver does not suit this build of torch."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.device_count()
+    with _PROBING, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return 0
+    reasons = [str(warning.message) for warning in caught]
+    try:
+        torch.cuda.init()  # torch warns only once in a process, but this raises the cause every time
+    except (RuntimeError, AssertionError) as error:  # the second from a build without CUDA
+        reasons.append(str(error))
+    if any(_WRONG_DRIVER.search(reason) for reason in reasons):
+        found = re.search(r"found version (\d+)", " ".join(reasons))
+        supported = f", which supports CUDA {int(found[1]) // 1000}.{int(found[1]) % 1000 // 10}," if found else ""
+        raise GpuretError(
+            f"the NVIDIA driver{supported} is too old for torch {torch.__version__} (CUDA {torch.version.cuda}); "
+            "update the driver, install a torch built for its CUDA version, or use --device cpu"
+        )
+    for warning in caught:  # of some other fault, which torch has put in its own words
+        log.warning("%s", str(warning.message).partition("\n")[0])
+    return 0
+
+
 def free_memory(device: torch.device) -> int:
+    """The bytes that can still be allocated on a device."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return int(psutil.virtual_memory().available)
+    return available_memory()
+
+
+@contextmanager
+def cpu_by_default() -> Iterator[None]:
+    """Put tensors that name no device on the CPU, whatever this thread's default is. It also decorates a function."""
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
 
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """Turn off gradients, autocast, TF32 and bfloat16 products, then restore the caller's settings."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
+    """Turn off gradients, autocast, TF32, bfloat16 products and a default device, then restore the caller's settings.
+
+    The precision of products belongs to the whole process, so it is restored when the last thread leaves.
+    """
+    with torch.no_grad(), cpu_by_default(), _IEEE_PRODUCTS, ExitStack() as stack:
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-        for backend in backends:
-            if backend.fp32_precision not in ("none", "ieee"):
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
         yield
+
+
+class _IeeeProducts:
+    """Keeps matrix products at full precision while any thread is inside."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+        self._replaced: dict[str, str] = {}
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._inside += 1
+            for backend in ("cuda", "mkldnn"):
+                if _get_precision(backend, "matmul") not in ("none", "ieee"):
+                    self._replaced[backend] = _own_precision((backend, "matmul"), (backend, "all"), ("generic", "all"))
+                    _set_precision(backend, "matmul", "ieee")
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            while not self._inside and self._replaced:
+                backend, precision = self._replaced.popitem()
+                if _get_precision(backend, "matmul") == "ieee":  # else the host has chosen again meanwhile
+                    _set_precision(backend, "matmul", precision)
+
+
+def _own_precision(setting: tuple[str, str], *parents: tuple[str, str]) -> str:
+    """A reduced precision as it was set: "none" if it is inherited, which shows only when the parent changes."""
+    precision = _get_precision(*setting)
+    if not parents or _get_precision(*parents[0]) != precision:
+        return precision
+    parents_own = _own_precision(*parents)
+    _set_precision(*parents[0], "ieee")
+    inherited = _get_precision(*setting) == "ieee"
+    _set_precision(*parents[0], parents_own)
+    return "none" if inherited else precision
+
+
+_IEEE_PRODUCTS = _IeeeProducts()
