@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from gpuret.ingest.sheets import write_csv
 from gpuret.report.gallery import gallery
+from gpuret.report.outputs import check_output, output_file
+from gpuret.report.tables import write_csv
 from gpuret.report.views import Shown
 from gpuret.runtime.errors import require
-from gpuret.runtime.files import PathLike, atomic
+from gpuret.runtime.files import PathLike
 from gpuret.runtime.tensors import spans
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class Hits:
     def save(self, path: PathLike) -> None:
         """Write FILE.npz (`indices`, `distances`, `keys`, and `indptr` for a radius) or FILE.csv."""
         as_csv = graph_format(path) == ".csv"
-        with atomic(path, text=as_csv) as file:
+        with output_file(path, text=as_csv) as file:
             if as_csv:
                 write_csv(file, *self.table())  # type: ignore[arg-type]
                 return
@@ -115,9 +116,10 @@ class Hits:
 
     def save_html(self, path: PathLike) -> None:
         """Write that page."""
+        check_output(path)
         page = self.to_html()
-        with atomic(path, text=True) as file:
-            file.write(page)
+        with output_file(path) as file:
+            file.write(page.encode(errors="backslashreplace"))
 
     def _repr_html_(self) -> str:
         return self.to_html(NOTEBOOK_QUERIES, page=False)

@@ -22,9 +22,10 @@ from gpuret.jobs.queries import describe_queries
 from gpuret.jobs.snapshot import Snapshot
 from gpuret.jobs.upkeep import drop_keys
 from gpuret.methods import Method
-from gpuret.runtime.device import DeviceLike, Resources, true_float32
+from gpuret.report.outputs import check_output, check_outside_indexes, output_file
+from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
 from gpuret.runtime.errors import require
-from gpuret.runtime.files import PathLike, atomic
+from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import log
 from gpuret.runtime.ranks import Team
 from gpuret.runtime.tensors import Features
@@ -117,11 +118,13 @@ class Index:
             log.warning("%s is still being indexed, or its job was stopped; run that job again to finish it", path)
         return index
 
+    @cpu_by_default()
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """Write atomically. Saving back to where the index came from writes only what changed.
 
         Raises StoreError if the folder holds another index, or this one has changed there, unless `overwrite`.
         """
+        check_outside_indexes(path)
         folder = Folder(path)
         with self._change_lock, folder.writing():
             with self._snapshot_lock:
@@ -132,6 +135,7 @@ class Index:
                 self._snapshot = self._snapshot.of_same_rows(collection) if self._snapshot and is_current else None
                 self._collection = collection
 
+    @cpu_by_default()
     def snapshot(self) -> Snapshot:
         """The rows as they are now, calibrated and ready for search. Later changes do not touch it."""
         with self._snapshot_lock:
@@ -240,6 +244,7 @@ class Index:
             drop_keys(collection, keys)
         return self
 
+    @cpu_by_default()
     def merge(self, other: "Index") -> "Index":
         """Append the rows of an index with the same settings. Raises StoreError if they cannot be merged."""
         with other._snapshot_lock:
@@ -327,9 +332,10 @@ class Index:
         """Stream the matrix to FILE.npy and its keys to FILE.keys.json. An interrupted call resumes."""
         output, (now, columns) = Path(path), self._with(other)
         require(output.suffix.lower() == ".npy", f"{path} must end in .npy")
+        keys_path, output = check_output(output.with_suffix(".keys.json")), check_output(output)
 
         def write_keys() -> None:
-            with atomic(output.with_suffix(".keys.json"), text=True) as file:
+            with output_file(keys_path, text=True) as file:
                 json.dump({"rows": now.key_list, "columns": columns.key_list}, file, indent=0)
 
         with true_float32():
@@ -347,6 +353,7 @@ class Index:
     ) -> Hits | None:
         """`knn`, saved to FILE.npz or FILE.csv. An interrupted call resumes. Only a team's first rank gets hits."""
         graph_format(path)
+        check_output(path)
         request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
         hits = None
 
@@ -364,5 +371,5 @@ class Index:
         require(Path(path).suffix.lower() == ".npz", f"{path} must end in .npz")
         now = self.snapshot()
         arrays: dict[str, Any] = {name: value.cpu().numpy() for name, value in now.whole_features.items()}
-        with atomic(path) as file:
+        with output_file(path) as file:
             np.savez(file, keys=np.array(now.key_list, dtype=str), **arrays)

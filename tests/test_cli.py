@@ -125,6 +125,14 @@ def test_upkeep(cli, stored, tmp_path, folder):
         ("knn i -o k.npz", 2, "--radius"),
         ("evaluate i --labels nope.csv", 2, "nope.csv"),
         ("evaluate i --labels folder --plot p.doc", 2, ".png"),
+        ("search i pictures/kind0/0.png --html pictures/kind0/1.png", 1, "a picture"),
+        ("search i pictures/kind0/0.png --html i/manifest.json", 1, "inside the index"),
+        ("heatmap i -o pictures/kind0/1.png", 1, "a picture"),
+        ("export i -o i/e.npz", 1, "inside the index"),
+        ("knn i -k 1 -o i/k.csv", 1, "inside the index"),
+        ("index pictures -o i/inner", 1, "inside the index"),
+        ("index pictures -o new --workers -1", 2, "workers=-1"),
+        ("index pictures -o new --stride 8", 2, "needs tile"),
         ("remove i nope", 2, "nothing was removed"),
         ("tune pictures --method copula --labels folder -o t.json", 2, "nothing to tune"),
         ("demo -o pictures", 1, "not empty"),
@@ -182,7 +190,9 @@ def test_thumbnails_are_cropped_tiles_and_deep_pictures_are_visible(tmp_path):
     assert hits.to_html().count("not available") == 2
 
 
-def test_the_demo_runs_twice(cli, tmp_path):
+@pytest.mark.parametrize("photographs", [True, False])
+def test_the_demo_runs_twice(photographs, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuret.cli.demo.find_spec", lambda name: photographs)
     first, second = (cli("demo", "-o", tmp_path / "demo").out for _ in range(2))
     assert first == second and float(first.splitlines()[-1].split()[3]) > 85
     assert (tmp_path / "demo" / "results.html").read_text(encoding="utf-8").count("<img") == 56

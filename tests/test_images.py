@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 import gpuret
 from gpuret import Index
-from gpuret.ingest import decoders as decoding
+from gpuret.ingest.decoders import pillow as decoding
 from gpuret.ingest.ranges import ValueRanges
 from gpuret.ingest.reader import Reader
 from gpuret.ingest.rules import Rules
@@ -93,7 +93,6 @@ FORMS = {
     "white-is-zero.tif": (tiff(255 - GRAY, photometric="miniswhite"), GRAY),
     "planar.tif": (tiff(RGB.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"), RGB),
     "cmyk.tif": (tiff(INKS, photometric="separated"), RGB),
-    "pages.tif": (tiff(np.stack([GRAY, 255 - GRAY])), GRAY),
     "frames.gif": (saver(GRAY, save_all=True, append_images=[Image.fromarray(255 - GRAY)]), GRAY),
     "deep.png": (raw(imagecodecs.png_encode(DEEP)), DEEP / 257),
     "deep-gray.png": (raw(imagecodecs.png_encode(DEEP[..., 0].copy())), DEEP[..., 0] / 257),

@@ -195,7 +195,7 @@ def test_an_interrupted_job_resumes_without_repeating_work(job, tmp_path, monkey
 
 def test_partial_work_for_other_features_is_discarded(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("gpuret.index.atomic", lambda *_, **__: 1 / 0)  # fails at the keys, when all else is done
+        patch.setattr("gpuret.index.output_file", lambda *_, **__: 1 / 0)  # fails at the keys, when all else is done
         with pytest.raises(ZeroDivisionError):
             Index.build(textures(), "weibull").write_pairwise(tmp_path / "m.npy")
     other = Index.build(textures()[::-1], "weibull")

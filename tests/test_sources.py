@@ -1,6 +1,7 @@
 """Data sets, pages and archives as sources, and what is passed over."""
 
 import io
+import os
 import zipfile
 from dataclasses import dataclass
 
@@ -95,6 +96,9 @@ def test_each_page_is_a_row(tile, tmp_path):
     assert (np.asarray(thumbnail)[..., 0] == PICTURES[1, ..., 0]).all()
     assert len(index.remove("p/a.tif#page2")) == 2 and len(index.remove("p/a.tif")) == 0
     assert Index.build(tmp_path / "p", "weibull", pages="first").keys == ["p/a.tif"]
+    os.truncate(tmp_path / "p" / "a.tif", 10_000)
+    with pytest.raises(gpuret.ImageError, match=r"page 3.*truncated"):
+        Index.build(tmp_path / "p", "weibull", strict=True)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -124,9 +124,7 @@ def test_indexing_again_redoes_only_what_a_damaged_file_held(
 ):
     monkeypatch.setattr("gpuret.store.folder.MAPPED_FROM_BYTES", mapped_from)
     for kind in range(3):
-        index_into(
-            tmp_path / "whole", sorted(folder.glob(f"kind[0-{kind}]/*")) + [folder / "kind2" / "3.png"], method=method
-        )
+        index_into(tmp_path / "whole", [*folder.glob(f"kind[0-{kind}]/*"), folder / "kind2" / "3.png"], method=method)
     clean, manifest = Index.load(tmp_path / "whole"), Folder(tmp_path / "whole").manifest()
     assert "as it was written" in cli("verify", tmp_path / "whole").err
     for number, blob in enumerate(manifest.blobs()):

@@ -80,7 +80,7 @@ def sabotage(monkeypatch, code):
 
 def test_workers_never_import_torch(mixed, monkeypatch):
     sabotage(monkeypatch, "'torch' in sys.modules and os.abort()")
-    assert list(Index.build(mixed, "weibull", workers=1, max_side=100).skipped) == [str(mixed / "empty.png")]
+    assert list(Index.build(mixed, "weibull", workers=1, max_side=120).skipped) == [str(mixed / "empty.png")]
 
 
 def test_a_file_that_crashes_its_worker_costs_only_itself(folder, monkeypatch):

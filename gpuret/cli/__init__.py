@@ -30,9 +30,10 @@ def run(arguments: Sequence[str] | None = None) -> int:
     try:
         parsed = make_parser().parse_args(arguments)
         log.addHandler(handler)
-        log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
         from gpuret.cli import commands
+        from gpuret.runtime.ranks import launched_rank
 
+        log.setLevel(logging.WARNING if launched_rank() else logging.INFO)
         commands.dispatch(parsed)
         sys.stdout.flush()
     except UsageError as error:
@@ -56,6 +57,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> NoReturn:
+    """The program's entry point."""
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     for decoder in ("tifffile", "imagecodecs"):  # a damaged file is reported once, as a skip

@@ -18,9 +18,9 @@ from gpuret.ingest.rules import Rules
 from gpuret.jobs import upkeep
 from gpuret.jobs.indexing import Summary, index_into
 from gpuret.kernels import kernel_name
+from gpuret.report.outputs import check_output, output_file
 from gpuret.runtime.device import resolve_device
 from gpuret.runtime.errors import GpuretError, StoreError, require
-from gpuret.runtime.files import atomic, check_writable
 from gpuret.runtime.progress import log, size_text
 from gpuret.runtime.ranks import launched_team
 from gpuret.search.matrix import matrix
@@ -96,7 +96,7 @@ def _summary_text(done: Summary, args: Namespace) -> str:
 def search(args: Namespace) -> None:
     require(bool(args.queries) != bool(args.key), "give either pictures to search for, or --key")
     if args.html:
-        check_writable(Path(args.html))
+        check_output(args.html, args.queries)
     loaded = _load(args)
     if args.key:
         hits = loaded.search_keys(args.key, **_request(args))
@@ -187,10 +187,10 @@ def export(args: Namespace) -> None:
 def tune(args: Namespace) -> None:
     from gpuret.evaluation import tuning
 
-    check_writable(Path(args.output))
+    check_output(args.output)
     effort = {"generations": args.generations, "held_out": args.held_out, "workers": args.workers}
     result = tuning.tune(args.sources, labels=args.labels, **effort, **_settings(args), **_resources(args))
-    with atomic(args.output, text=True) as file:
+    with output_file(args.output, text=True) as file:
         json.dump(result.as_dict(), file, indent=1)
     print_figures(f"{result.after.queries} held-out images", [("before", result.before), ("after", result.after)])
     if result.after.mean_average_precision < result.before.mean_average_precision:
@@ -234,4 +234,7 @@ def _machine_facts() -> list[tuple[str, object]]:
     for number in range(torch.cuda.device_count()):
         card, kernels = torch.cuda.get_device_properties(number), kernel_name(torch.device("cuda", number))
         facts.append((f"cuda:{number}", f"{card.name}, {size_text(card.total_memory)}, {kernels} kernels"))
-    return [*facts, ("auto device", resolve_device("auto"))]
+    try:
+        return [*facts, ("auto device", resolve_device("auto"))]
+    except GpuretError as error:
+        return [*facts, ("auto device", error)]

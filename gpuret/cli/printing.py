@@ -1,12 +1,13 @@
 """Results as text on standard output."""
 
+import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import TYPE_CHECKING
 
-from gpuret.ingest.sheets import write_csv
+from gpuret.report.tables import write_csv
 
 if TYPE_CHECKING:
     from gpuret.evaluation.metrics import Figures
@@ -29,6 +30,8 @@ def print_table(rows: Iterable[Sequence[object]], align: str) -> None:
 
 def print_hits(hits: "Hits", style: str = "table") -> None:
     if style == "csv":
+        if isinstance(sys.stdout, io.TextIOWrapper):  # as in a file: a name that is not UTF-8 keeps its bytes
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         write_csv(sys.stdout, *hits.table())
     elif style == "json":
         results = [{"query": q, "hits": [{"key": key, "distance": d} for key, d in found]} for q, found in hits]

@@ -16,7 +16,7 @@ from gpuret.jobs.queries import describe
 from gpuret.kernels import tables
 from gpuret.methods.base import Extractor
 from gpuret.methods.copula import Copula
-from gpuret.runtime.device import DeviceLike, Resources, true_float32
+from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
 from gpuret.stats import copula
@@ -144,6 +144,7 @@ class _LogMagnitudes(Extractor):
         return self.extract(stacks[0])
 
 
+@cpu_by_default()
 def diagnose(
     image: Images, *, level: int = 2, device: DeviceLike = "auto", memory: int | str | None = None, **rules: Any
 ) -> Diagnosis:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpuret.evaluation.labels import labels_for
 from gpuret.index import Index
+from gpuret.runtime.device import cpu_by_default
 from gpuret.runtime.errors import require
 from gpuret.runtime.progress import progress
 from gpuret.runtime.tensors import as_slice, spans
@@ -86,6 +87,7 @@ def _strips(source: Engine | Tensor, rows: Tensor, rerank: str | None) -> Iterat
             bar.update(len(order))
 
 
+@cpu_by_default()
 def evaluate(
     distances: Index | Tensor | np.ndarray,
     labels: Any,
@@ -111,6 +113,7 @@ def evaluate(
     require(len(labels) == len(source) > 0, f"there are {len(labels)} labels for {len(source)} rows")
     require(queries is None or queries >= 1, f"queries={queries} must be 1 or more")
     numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+    require(len(numbers) > 1, f"every row has the class {labels[0]!r}, so any ranking is perfect; use other labels")
     classes = torch.tensor([numbers[label] for label in labels])
     sizes = classes.bincount()
     rows = (sizes[classes] > leave_out).nonzero()[:, 0]

@@ -29,7 +29,7 @@ from gpuret.kernels.weighted_l1 import weighted_l1
 from gpuret.methods import Method
 from gpuret.methods.base import Extractor
 from gpuret.methods.correlogram import Correlogram, flat_centred, frequencies
-from gpuret.runtime.device import DeviceLike, Resources, true_float32
+from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
 from gpuret.runtime.errors import GpuretError, require
 from gpuret.runtime.progress import log, progress
 from gpuret.runtime.tensors import Features, allocate, take
@@ -198,6 +198,7 @@ def _read_again(index: Index, images: Images, extractor: Extractor, rows: list[i
     return out
 
 
+@cpu_by_default()
 def tune(
     images: Images,
     labels: Any,

@@ -95,7 +95,7 @@ class Packer:
             and self._bytes + piece.pixels.nbytes <= self.most_bytes
         )
 
-    def add(self, piece: Piece, number: int, page: int, size: Sequence[int]) -> None:
+    def add(self, number: int, piece: Piece, page: int, size: Sequence[int]) -> None:
         """Take a piece of the pictures numbered from `number`, whose height and width are `size`."""
         pixels, grid = piece.pixels, piece.grid
         kind = pixels.shape[1:], pixels.dtype, pixels.device, piece.encoding, grid

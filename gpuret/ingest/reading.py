@@ -1,7 +1,7 @@
 """A run of pictures -> parcels. Worker processes and the calling process both read by this one function."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,7 @@ from gpuret.ingest.ranges import RangesNeeded, ValueRanges
 from gpuret.ingest.raster import Raster, array_raster, pick_bands
 from gpuret.ingest.rules import Box, Rules
 from gpuret.ingest.shrinking import shrink
-from gpuret.ingest.tiling import Piece, cut, without_gaps
+from gpuret.ingest.tiling import Piece, TooSmall, cut, without_gaps
 from gpuret.runtime.errors import ImageError
 
 _STREAMED_BYTES = 64 << 20
@@ -93,13 +93,16 @@ def read_run(run: Listing, plan: ReadPlan, host: Host, enough_pixels: float = ma
                 if is_same:
                     facts["is_same"][done] = True
                 else:
-                    left_out: list[str] = []
-                    for piece, page, size in _pieces(source, plan, host, left_out.append):
-                        if not packer.has_room(piece):
+                    left_out = 0
+                    for found in _pieces(source, plan, host):
+                        if found is None:
+                            left_out += 1
+                            continue
+                        if not packer.has_room(found[0]):
                             yield parcel()
-                        packer.add(piece, numbers[done], page, size)
+                        packer.add(numbers[done], *found)
                     if left_out:
-                        facts["left_out"][done] = len(left_out)
+                        facts["left_out"][done] = left_out
         except RangesNeeded:
             yield parcel(is_last=True, needs_ranges=True)
             return
@@ -119,31 +122,25 @@ def _pixels_each(run: Listing, rules: Rules) -> int:
     return max(1, int(run.sources.shape[1] * run.sources.shape[2] * overlap**2))
 
 
-def _pieces(
-    source: Source, plan: ReadPlan, host: Host, leave_out: Callable[[str], None]
-) -> Iterator[tuple[Piece, int, tuple[int, int]]]:
-    """Each piece with its page and the page's size. Raises ImageError if there is none.
+def _pieces(source: Source, plan: ReadPlan, host: Host) -> Iterator[tuple[Piece, int, tuple[int, int]] | None]:
+    """Each piece with its page and the page's size. Raises ImageError if there is none, or a page is damaged.
 
-    A tile that is mostly missing is left out alone, as is a page that cannot be used.
+    None stands for a tile that is mostly missing, or a page that is too small. These are left out alone.
     """
-    pages, any_piece, first_reason = source.pages(plan.rules), False, None
+    pages, has_pieces, reason = source.pages(plan.rules), False, _MOSTLY_MISSING
     for number, page in enumerate(pages):
-        page_has_pieces = False
         try:
             with host.room_to_decode(_STREAMED_BYTES if page.streamed else page.height * page.width * page.pixel_bytes):
                 for piece, size in _page_pieces(page, plan):
-                    if piece is None:
-                        leave_out(_MOSTLY_MISSING)
-                    else:
-                        any_piece = page_has_pieces = True
-                        yield piece, number, size
+                    has_pieces = has_pieces or piece is not None
+                    yield piece and (piece, number, size)
+        except TooSmall as error:
+            reason = str(error)
+            yield None
         except ImageError as error:
-            if page_has_pieces or len(pages) == 1:
-                raise
-            first_reason = first_reason or str(error)
-            leave_out(str(error))
-    if not any_piece:
-        raise ImageError(first_reason or _MOSTLY_MISSING)
+            raise ImageError(f"page {number + 1}: {error}" if len(pages) > 1 else str(error)) from None
+    if not has_pieces:
+        raise ImageError(reason)
 
 
 def _page_pieces(page: Opened, plan: ReadPlan) -> Iterator[tuple[Piece | None, tuple[int, int]]]:

@@ -12,6 +12,10 @@ from gpuret.ingest.rules import WINDOW, Rules
 from gpuret.runtime.errors import ImageError
 
 
+class TooSmall(ImageError):
+    """A picture is smaller than a tile, or than the method can describe."""
+
+
 class Grid(NamedTuple):
     """Boxes of one size that start every `step` pixels: `down` rows of them, and `across` in each."""
 
@@ -72,14 +76,14 @@ def cut(
 ) -> Iterator[Piece]:
     """The pieces of a picture or a batch. Grids are kept to about `most_pixels` for each picture.
 
-    A query is covered to its edges by tiles, and may be smaller than a tile. Raises ImageError if it is too small.
+    A query is covered to its edges by tiles, and may be smaller than a tile. Raises TooSmall.
     """
     height, width = raster.pixels.shape[-3:-1]
     tile = rules.tile
     least = tile if tile and not query else min_side
     if min(height, width) < least:
         why = "one tile" if least == tile else "the method"
-        raise ImageError(f"too small: {width}x{height}, and {why} needs at least {least}x{least}")
+        raise TooSmall(f"too small: {width}x{height}, and {why} needs at least {least}x{least}")
     if not tile:
         yield Piece(_windows(raster, 0, 0, height, width, rules.max_area), encoding, Grid(height, width))
         return

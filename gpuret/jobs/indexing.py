@@ -20,6 +20,7 @@ from gpuret.jobs.extraction import Extraction
 from gpuret.jobs.selection import Selection, reattach
 from gpuret.methods import Method, check_registered
 from gpuret.methods.base import Calibrated
+from gpuret.report.outputs import check_outside_indexes
 from gpuret.runtime.device import DeviceLike, Resources
 from gpuret.runtime.errors import GpuretError, StoreError
 from gpuret.runtime.files import PathLike
@@ -189,6 +190,7 @@ def index_into(
     Those left out are the index's own. `prune` drops the rows of files that have gone from these sources.
     With a `team`, only its first rank gets the summary. Raises StoreError if the index has other settings.
     """
+    check_outside_indexes(path)
     team, folder, resources = team or Team(), Folder(path), Resources.choose(device, memory)
     values = given_values(settings | {"method": method})
     with ExitStack() as stack:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from gpuret.jobs.merging import merge as merge_collections
+from gpuret.report.outputs import check_outside_indexes
 from gpuret.runtime.errors import require
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import progress, size_text
@@ -53,6 +54,7 @@ def merge(path: PathLike, others: Sequence[PathLike], output: PathLike | None = 
             for other in others:
                 merge_collections(collection, _opened(other))
         return len(collection.table)
+    check_outside_indexes(output)
     folder = Folder(output)
     require(not folder.exists(), f"{output} is already an index; choose a new folder")
     collection = _opened(path)

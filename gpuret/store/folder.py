@@ -13,11 +13,10 @@ import numpy as np
 import safetensors.numpy
 import safetensors.torch
 import torch
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from gpuret.runtime.errors import StoreError
-from gpuret.runtime.files import TEMPORARY, PathLike, atomic, exclusive
+from gpuret.runtime.files import TEMPORARY, PathLike, atomic, exclusive, exclusive_when_free
 from gpuret.runtime.tensors import Features, length
 from gpuret.store.format1 import Record
 from gpuret.store.manifest import SHARD_NAME, Blob, Manifest, Shard, checksum, read_manifest, token
@@ -160,7 +159,7 @@ class Folder:
 
     def committing(self) -> AbstractContextManager[object]:
         """Held while the manifest is read, changed and replaced. The ranks of one job take turns."""
-        return FileLock(self.path / _COMMIT_LOCK)
+        return exclusive_when_free(self.path / _COMMIT_LOCK, self.path)
 
     def write_tensors(self, tensors: Features) -> tuple[str, int, str]:
         """Write and sync a new file. Returns the fields of its Blob."""
@@ -183,7 +182,7 @@ class Folder:
         return Change.from_arrays({name: value.numpy() for name, value in self.map(blob)().items()})
 
     def commit(self, manifest: Manifest, compacted_from: str | None = None) -> None:
-        """Give the manifest a new revision, and make it the folder's. `compacted_from` is a revision of the same rows."""
+        """Make a manifest the folder's, under a new revision. `compacted_from` is a revision with the same rows."""
         manifest.revision, manifest.compacted_from = token(), compacted_from
         with atomic(self.manifest_path) as file:
             file.write(manifest.encode())
