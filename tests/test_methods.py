@@ -1,5 +1,6 @@
 """What every method promises."""
 
+import io
 from unittest import mock
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import gpuret
 from gpuret import Index
@@ -155,6 +157,32 @@ def test_signature_recalibrates_from_stored_statistics(tmp_path):
     with mock.patch.object(gpuret.Signature, "project", autospec=True, side_effect=gpuret.Signature.project) as project:
         assert Index.load(tmp_path / "i").pairwise()[0, 30] < 1e-4
     assert project.call_count == 1
+
+
+@pytest.mark.parametrize("gray", [False, True])
+def test_signature_lets_strangers_stand_out(gray):
+    pictures = [*(texture(2, seed) for seed in range(100)), *(texture(kind) for kind in range(3, 8))]
+    oddness = Index.build(pictures, "signature", gray=gray).knn(5).distances.mean(1)
+    assert oddness[100:].min() > oddness[:100].max()
+
+
+@pytest.mark.parametrize("noise", [0, 2])
+@pytest.mark.parametrize("gray", [False, True])
+def test_blank_tiles_leave_the_signatures_distances_alone(noise, gray):
+    real = textures(8, 8)
+    blank = (240 + noise * np.random.default_rng(0).standard_normal((300, 64, 64, 3))).astype(np.uint8)
+    alone, among = (
+        Index.build(images, "signature", gray=gray).pairwise()[:64, :64] for images in (real, [real, blank])
+    )
+    assert float(among.mean() / alone.mean()) == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("others", [0, 1, 10, 200])
+def test_a_jpeg_copy_has_a_near_signature_in_an_index_of_any_size(others):
+    picture, buffer = texture(1, 0, 128, 128)[..., 0], io.BytesIO()
+    Image.fromarray(picture).save(buffer, "JPEG", quality=90)
+    index = Index.build([picture, buffer.getvalue(), *(texture(2 + n % 9, n) for n in range(others))], "signature")
+    assert index.pairwise()[0, 1] < 0.4 and index.knn(1).indices[0] == 1
 
 
 def test_a_second_index_is_projected_by_the_firsts_calibration():

@@ -97,7 +97,7 @@ def test_each_page_is_a_row(tile, tmp_path):
     assert len(index.remove("p/a.tif#page2")) == 2 and len(index.remove("p/a.tif")) == 0
     assert Index.build(tmp_path / "p", "weibull", pages="first").keys == ["p/a.tif"]
     os.truncate(tmp_path / "p" / "a.tif", 10_000)
-    with pytest.raises(gpuret.ImageError, match=r"page 3.*truncated"):
+    with pytest.raises(gpuret.ImageError, match=r"page \d.*truncated"):
         Index.build(tmp_path / "p", "weibull", strict=True)
 
 

@@ -109,7 +109,7 @@ def test_a_dark_file_of_the_index_is_a_good_query(tmp_path):
 @pytest.mark.parametrize("rules", [{}, {"max_side": 96}])
 def test_missing_pixels_set_no_range_and_are_filled(dtype, scale, fill, declared, rules, tmp_path):
     tags = [(42113, "s", 0, str(fill), True)] * declared
-    clean = [(texture(kind, 0, 128, 128)[..., 0] * float(scale)).astype(dtype) for kind in range(5)]
+    clean = [(texture(kind, 0, 128, 128)[..., 0].clip(1) * float(scale)).astype(dtype) for kind in range(5)]
     for number, picture in enumerate(clean):
         tifffile.imwrite(tmp_path / f"{number}-clean.tif", picture, extratags=tags)
         holed = picture.copy()

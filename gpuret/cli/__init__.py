@@ -33,7 +33,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         from gpuret.cli import commands
         from gpuret.runtime.ranks import launched_rank
 
-        log.setLevel(logging.WARNING if launched_rank() else logging.INFO)
+        log.setLevel(logging.WARNING if launched_rank()[0] else logging.INFO)
         commands.dispatch(parsed)
         sys.stdout.flush()
     except UsageError as error:

@@ -136,6 +136,7 @@ class Adding:
     def _note_ranges(self) -> None:
         ranges, manifest = self._extraction.reader.plan.ranges, self._collection.manifest
         manifest.ranges, manifest.whites = ranges.found, ranges.whites
+        manifest.has_stated_ranges |= ranges.stated not in (None, ranges.rule)
 
     def _record(self, chunk: Chunk) -> None:
         table, collection, pictures = self._table, self._collection, chunk.pictures

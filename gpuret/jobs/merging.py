@@ -29,6 +29,7 @@ def merge(into: Collection, other: Collection) -> None:
             )
     renamed = _adopt_sources(into, other.roots)
     into.manifest.ranges, into.manifest.whites = theirs | ours, other.manifest.whites | into.manifest.whites
+    into.manifest.has_stated_ranges |= other.manifest.has_stated_ranges
     into.begin_epoch()
     table, place = into.table, into.first_place
     for rows, features in other.batches():

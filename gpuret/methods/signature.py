@@ -1,15 +1,10 @@
-"""A short vector of wavelet and colour statistics, calibrated on the collection without labels.
-
-Quadrants of one picture show how a single texture varies. Whitening by that variation, and keeping the
-principal axes, leaves the directions in which the collection's textures differ from each other.
-"""
+"""A short vector of wavelet and colour statistics, calibrated on the collection without labels."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
-import numpy as np
 import torch
 from msgspec import Meta
 from torch import Tensor
@@ -17,12 +12,12 @@ from torch.nn.functional import grid_sample
 
 from gpuret.distances.base import Distance
 from gpuret.distances.euclidean import Euclidean
+from gpuret.methods import signature_calibration
 from gpuret.methods.base import Calibrated
 from gpuret.methods.signature_statistics import statistics
 from gpuret.runtime.tensors import Features
 
 ANGLES = 6  # over half a turn, which is all that the statistics can tell apart
-_SOFT_LENGTH = 1.0
 
 
 def _contrasts(four: Tensor) -> Tensor:
@@ -69,30 +64,10 @@ class Signature(Calibrated):
         return {"statistics": whole.contiguous(), "deviations": deviations.clamp(-6e4, 6e4).half()}
 
     def calibrate(self, sample: Iterable[Features]) -> Features:
-        wholes, scatter, count = [], torch.zeros((), dtype=torch.float64), 0
-        for batch in sample:
-            deviations = batch["deviations"].flatten(0, 1).double()
-            wholes.append(batch["statistics"].double())
-            scatter, count = scatter + deviations.T @ deviations, count + len(deviations)
-        x, within = torch.cat(wholes), scatter / count
-        size, variances = len(within), within.diagonal()
-        # Few pictures say little about correlations, so lean on the diagonal the more.
-        shrinkage = max(0.005, size / (size + 40 * count))
-        within = (1 - shrinkage) * within + torch.diag(shrinkage * variances + 1e-4 * variances.mean() + 1e-8)
-        lower, mean = torch.linalg.cholesky(within), x.mean(0)
-        white = torch.linalg.solve_triangular(lower, (x - mean).T, upper=False)
-        # With fewer pictures than axes, faint fixed directions take the rest, so that new queries stay apart.
-        spare = torch.from_numpy(np.random.RandomState(0).standard_normal((size, self.dims))) * 1e-5
-        axes = torch.linalg.eigh(white @ white.T / len(x) + spare @ spare.T).eigenvectors[:, -self.dims :].flip(1)
-        axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
-        return {"mean": mean, "projection": torch.linalg.solve_triangular(lower.T, axes, upper=True).contiguous()}
+        return signature_calibration.learn(sample, self.dims)
 
     def project(self, statistics: Features, calibration: Features) -> Features:
-        y = (statistics["statistics"] - calibration["mean"]) @ calibration["projection"]
-        # Unit length, except next to the collection's mean, where a direction would be noise.
-        y *= ((y * y).sum(1, keepdim=True) + _SOFT_LENGTH).rsqrt()
-        # Float32's step near 1, on every axis: copies then agree to the bit even where a value is all noise.
-        return {"vector": y.mul_(2**24).round_().div_(2**24).float()}
+        return {"vector": signature_calibration.vectors(statistics["statistics"], calibration)}
 
     @property
     def distance(self) -> Distance:

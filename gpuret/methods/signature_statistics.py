@@ -61,3 +61,10 @@ def statistics(pixels: Tensor) -> Tensor:
     parts += _gaussian(joint_maps(fine, middle, coarse, colours), 1e-3)
     parts += [_polarity(centred.mean(2, keepdim=True)), _palette(square_means(pixels, 4))]
     return torch.cat(parts, -1)
+
+
+def coarse_contrast(statistics: Tensor) -> Tensor:
+    """Statistics (N, D) -> the typical magnitude of the coarsest details in gray levels, (N,)."""
+    subbands = 18 if statistics.shape[1] == 908 else 6
+    start = 2 * (subbands + subbands * (subbands + 1) // 2)  # after the means and covariances of two levels
+    return statistics[:, start : start + subbands].mean(1).exp()

@@ -70,6 +70,7 @@ class Manifest(Struct, forbid_unknown_fields=True):
     settings: dict[str, Any]
     ranges: dict[str, Range] = {}
     whites: dict[str, list[float]] = {}
+    has_stated_ranges: bool = False
     sources: dict[str, str] = {}
     identity: str = field(default_factory=token)
     revision: str = field(default_factory=token)
