@@ -59,7 +59,8 @@ def test_queries_through_workers_keep_their_order(mixed):
 
 
 def test_a_piece_larger_than_a_slot_arrives_whole(folder, monkeypatch):
-    monkeypatch.setattr(workers, "SLOT_BYTES", 4096)
+    pool = workers.Pool
+    monkeypatch.setattr(extraction, "Pool", lambda size, slots, slot_bytes, *rest: pool(size, slots, 4096, *rest))
     assert_same_index(Index.build(folder, "weibull", workers=1), Index.build(folder, "weibull", workers=0))
 
 

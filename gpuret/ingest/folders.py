@@ -131,7 +131,13 @@ class Lister:
             prefix = self.roots.prefix(path) if self.roots.label_of(path) else prefix
             try:
                 with os.scandir(path) as entries:
-                    found = [(entry.name, entry.is_dir(follow_symlinks=False) or (entry.is_symlink() and os.path.isdir(entry))) for entry in entries]
+                    found = [
+                        (
+                            entry.name,
+                            entry.is_dir(follow_symlinks=False) or (entry.is_symlink() and os.path.isdir(entry)),
+                        )
+                        for entry in entries
+                    ]
             except OSError as error:
                 yield [str(prefix)], [ImageError(f"the folder cannot be listed: {error.strerror}")]
                 continue

@@ -26,7 +26,6 @@ from gpuret.ingest.parcels import ORIGIN, Parcel, Stack
 from gpuret.ingest.reading import read_run
 from gpuret.runtime.errors import GpuretError
 
-SLOT_BYTES = 16 << 20  # holds the largest 8-bit piece under the default max_area
 ORDERS_EACH = 2  # one in hand and one waiting, so that a worker never waits for its next
 _MOST_FAILED_STARTS = 3
 _PROGRAM = (
@@ -79,7 +78,7 @@ class _Worker:
 
         self.number, self.orders = number, deque[Order]()
         with ExitStack() as stack, _anonymous_file() as file:
-            file.truncate(HEADER_BYTES + pool.slots * SLOT_BYTES)
+            file.truncate(HEADER_BYTES + pool.slots * pool.slot_bytes)
             self.ring = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
             self.ring[:8].view(np.int64)[0] = IDLE
             (ours, theirs), (self.free_slots, their_slots) = socket.socketpair(), socket.socketpair()
@@ -100,7 +99,7 @@ class _Worker:
                 )
             stack.callback(self.process.wait)
             stack.callback(self.process.kill)
-            self.send(Setup(*shared, pool.slots, SLOT_BYTES, number, pool.size, pool.decoding_share))
+            self.send(Setup(*shared, pool.slots, pool.slot_bytes, number, pool.size, pool.decoding_share))
             for slot in range(pool.slots):
                 self.release(slot)
             self.close = stack.pop_all().close
@@ -134,8 +133,8 @@ class Pool:
     Together they hold about `decoding_bytes` of decoded pictures. `pin` is held around the life of each ring.
     """
 
-    def __init__(self, size: int, slots: int, decoding_bytes: int, pin: Pin = nullcontext) -> None:
-        self.size, self.slots, self._pin = size, min(slots, 255), pin
+    def __init__(self, size: int, slots: int, slot_bytes: int, decoding_bytes: int, pin: Pin = nullcontext) -> None:
+        self.size, self.slots, self.slot_bytes, self._pin = size, min(slots, 255), slot_bytes + -slot_bytes % 4096, pin
         self.decoding_share = max(1, decoding_bytes // size)
         self._resources = ExitStack()
         self.decoding_lock = self._resources.enter_context(_anonymous_file())

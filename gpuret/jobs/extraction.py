@@ -22,20 +22,20 @@ from gpuret.ingest.ranges import ValueRanges
 from gpuret.ingest.reader import Reader
 from gpuret.ingest.reading import ReadPlan
 from gpuret.ingest.rules import Box, Rules
-from gpuret.ingest.workers import SLOT_BYTES, Pool
+from gpuret.ingest.workers import Pool
 from gpuret.jobs.chunks import Assembler, Chunk, Rows
 from gpuret.methods.base import Extractor
 from gpuret.runtime.device import Resources, true_float32
 from gpuret.runtime.errors import require
-from gpuret.runtime.limits import usable_cores
 from gpuret.runtime.memory import retry_in_parts
 from gpuret.runtime.progress import progress
 from gpuret.runtime.tensors import row_bytes
-from gpuret.runtime.threads import compute_threads, single_core_pool
+from gpuret.runtime.threads import single_core_pool
 
-BYTES_PER_PIXEL = 192  # a batch's temporaries
-CPU_BATCH_PIXELS = 1 << 19  # stays near the cache
+BYTES_PER_PIXEL = 128  # for a batch's temporaries
 GPU_BATCH_PIXELS = 1 << 26  # hides the launches
+GPU_PARCEL_PIXELS = 1 << 22
+SLOT_BYTES = 16 << 20  # holds the largest 8-bit piece under the default max_area
 CHUNK_BYTES = 32 << 20
 MAX_WORKERS = 256
 _CPU = torch.device("cpu")
@@ -61,22 +61,24 @@ class Extraction:
         self._extractor, self._gray, self._resources = extractor, rules.gray or extractor.gray, resources
         self._uploader = Uploader(resources.device)
         on_gpu = self._uploader.copies
-        self._threads = 1 if on_gpu else compute_threads()
+        self._threads = 1 if on_gpu else min(torch.get_num_threads(), resources.cores)
         self._batch_pixels = min(
-            GPU_BATCH_PIXELS if on_gpu else CPU_BATCH_PIXELS,
+            GPU_BATCH_PIXELS if on_gpu else extractor.cpu_batch_pixels,
             resources.count("batches", BYTES_PER_PIXEL * self._threads),
         )
         # A GPU needs two cores to be fed. On a CPU the workers mostly wait for extraction, which has all cores.
-        count = workers if workers is not None else min(32, max(1, usable_cores() - 2 * on_gpu))
+        count = workers if workers is not None else min(32, max(1, resources.cores - 2 * on_gpu))
         count = int(count) if os.name == "posix" else 0
         slots = max(3, 1 + 2 * self._threads // max(1, count))
-        slot_pixels = min(SLOT_BYTES // 4, resources.count("waiting pixels", 12 * slots * count), self._batch_pixels)
+        slot_pixels = min(GPU_PARCEL_PIXELS, resources.count("waiting pixels", 12 * slots * count), self._batch_pixels)
+        # A CPU gets its pixels as floats, and never touches the part of a slot that they do not need.
+        slot_bytes = SLOT_BYTES if on_gpu else max(SLOT_BYTES, 13 * slot_pixels)
 
         def make_pool() -> Pool:
-            return Pool(count, slots, resources.share("decoded files"), self._uploader.pinned)
+            return Pool(count, slots, slot_bytes, resources.share("decoded files"), self._uploader.pinned)
 
         plan = ReadPlan(rules, ranges, extractor.min_side, self._batch_pixels, box=box)
-        in_workers = {"parcel_pixels": slot_pixels, "parcel_bytes": SLOT_BYTES * 15 // 16, "as_floats": not on_gpu}
+        in_workers = {"parcel_pixels": slot_pixels, "parcel_bytes": slot_bytes * 15 // 16, "as_floats": not on_gpu}
         self.reader = Reader(plan, in_workers, make_pool if count else None, eager=workers is not None)
         self._row_bytes = 1 << 12
 

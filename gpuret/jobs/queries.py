@@ -106,6 +106,9 @@ def describe_queries(
     """Pictures by a collection's rules, in the space of its features. `how` is `workers` and `box`."""
     settings, projection = collection.settings, collection.projection
     ranges = collection.value_ranges(replace(settings.rules, value_range=value_range).value_range, query=True)
-    how |= {"roots": collection.roots, "indexed": None if collection.manifest.has_stated_ranges else collection.table.names}
+    how |= {
+        "roots": collection.roots,
+        "indexed": None if collection.manifest.has_stated_ranges else collection.table.names,
+    }
     how |= {"convert": projection.project} if projection else {}
     return describe(images, settings.method, settings.rules, ranges, resources, **how)

@@ -89,10 +89,19 @@ class FilterBank:
     """A template stretched to an axis and cut into dense blocks, so that cost grows linearly with the axis.
 
     `template_for` gives the template of a length, and `size` is the axis's length. There is one output for
-    every `stride` inputs, and it reads no further than `reach` inputs either way.
+    every `stride` inputs, and it reads no further than `reach` inputs either way. A block advances by `block_inputs`:
+    fewer multiply fewer zeros, in more products.
     """
 
-    def __init__(self, template_for: Callable[[int], Template], size: int, stride: int, reach: int) -> None:
+    def __init__(
+        self,
+        template_for: Callable[[int], Template],
+        size: int,
+        stride: int,
+        reach: int,
+        block_inputs: int = BLOCK_INPUTS,
+    ) -> None:
+        self._block_inputs = block_inputs
         self._template_for, self._size, self.stride, self._reach = template_for, size, stride, reach
         self._products: list[tuple[slice, Tensor, int]] = []
 
@@ -112,7 +121,7 @@ class FilterBank:
     def _matrices(self) -> list[tuple[slice, Tensor, int]]:
         """For each block: the inputs that it reads, its matrix, and its number of outputs."""
         if not self._products:
-            template, blocks = self.blocks(max(2, BLOCK_INPUTS // self.stride))
+            template, blocks = self.blocks(max(2, self._block_inputs // self.stride))
             products = []
             for outputs, shift in blocks:
                 first, matrix = template.on_device(outputs)

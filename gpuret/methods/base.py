@@ -24,6 +24,9 @@ class Extractor(ABC):
     gray: ClassVar[bool] = False
     """Whether it sees luminance only."""
 
+    cpu_batch_pixels: ClassVar[int] = 1 << 20
+    """Pixels in one core's batch: few enough to stay near the cache, and enough to spread Python's overhead."""
+
     @property
     @abstractmethod
     def min_side(self) -> int:

@@ -24,6 +24,7 @@ class Copula(SubbandModel):
     """
 
     name = "copula"
+    cpu_batch_pixels = 1 << 21  # its fit takes thousands of small operations
     gaussian: ClassVar[bool] = False
 
     normalize: bool = True
@@ -60,5 +61,6 @@ class GaussianCopula(Copula):
 
     name = "gaussian-copula"
     gaussian = True
+    cpu_batch_pixels = 1 << 20
 
     normalize: bool = False

@@ -124,6 +124,7 @@ class GWC(Correlogram):
     """The Gabor wavelet correlogram: (N, 192) by default, compared by weighted d1."""
 
     name = "gwc"
+    cpu_batch_pixels = 1 << 19
     plain_thresholds = (0.16, 0.71, 2.6, 9.5)
 
     distances: Distances = (1, 3, 5, 7)

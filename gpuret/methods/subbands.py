@@ -16,6 +16,7 @@ from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
 from gpuret.transforms.dtcwt import dtcwt_log_magnitudes
 
+_CACHED_VALUES = 1 << 20
 _PERIOD = 256
 _FLOOR = 1e-3  # gray levels: above the rounding noise of a flat region, far below any texture
 
@@ -75,6 +76,13 @@ class SubbandModel(Method):
         offset = divisor.log().neg_()[:, None]
         return [pooled(dtcwt_log_magnitudes(x, level, floor=_FLOOR, offset=offset)) for level in self.levels]
 
+    def _coefficients_in_parts(self, pixels: Tensor) -> list[Tensor]:
+        """On a CPU, the pixels' temporaries are made for as many pictures at a time as stay in the cache."""
+        parts = pixels.split(max(1, _CACHED_VALUES // pixels.shape[1:].numel())) if pixels.is_cpu else [pixels]
+        if len(parts) == 1:
+            return self.coefficients(pixels)
+        return [torch.cat(level) for level in zip(*map(self.coefficients, parts))]
+
     @abstractmethod
     def fit(self, *batches: Tensor) -> Features:
         """One level's parameters, each (B, ...), for batches (b, p, n) of its coefficients whose n may differ."""
@@ -84,6 +92,6 @@ class SubbandModel(Method):
 
     def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
         """Float32 features, with a level axis after the first if there are several levels."""
-        per_level = [self.fit(*level) for level in zip(*map(self.coefficients, stacks))]
+        per_level = [self.fit(*level) for level in zip(*map(self._coefficients_in_parts, stacks))]
         stacked = {name: torch.stack([one[name] for one in per_level], 1).float() for name in per_level[0]}
         return stacked if len(self.levels) > 1 else {name: value[:, 0] for name, value in stacked.items()}

@@ -6,12 +6,12 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from gpuret.runtime.errors import GpuretError, require
-from gpuret.runtime.limits import available_memory
+from gpuret.runtime.limits import available_memory, usable_cores
 from gpuret.runtime.memory import MIN_MEMORY, SHARES, parse_size
 from gpuret.runtime.progress import log
 
@@ -26,10 +26,11 @@ _get_precision, _set_precision = torch._C._get_fp32_precision_getter, torch._C._
 
 @dataclass(frozen=True)
 class Resources:
-    """A device, and the bytes of working memory that a job may take beside features and results."""
+    """A device, the bytes of working memory that a job may take beside features and results, and its cores."""
 
     device: torch.device
     memory: int
+    cores: int = field(default_factory=usable_cores)
 
     @classmethod
     def choose(cls, device: DeviceLike = "auto", memory: int | str | None = None) -> "Resources":

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -21,7 +22,7 @@ def usable_cores() -> int:
     """The cores that this process should keep busy: its share, among its node's ranks, of what the job may use."""
     ranks = max(1, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for group in _cgroups("cpu"):
+    for group in _cgroups(PROC, "cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():  # "max" or -1 if there is none
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
@@ -31,7 +32,7 @@ def usable_cores() -> int:
 def available_memory() -> int:
     """The bytes that this node's processes of the job can still take, on the host and within every cgroup limit."""
     available = int(psutil.virtual_memory().available)
-    for group in _cgroups("memory"):
+    for group in _cgroups(PROC, "memory"):
         for limit_files, use_file, cache_names in _MEMORY_FILES:
             limits = [int(word) for name in limit_files for word in _words(group / name) if word.isdigit()]
             if limits:
@@ -52,13 +53,18 @@ def _words(path: Path) -> list[str]:
     return _text(path).split()
 
 
-def _cgroups(controller: str) -> Iterator[Path]:
+@cache
+def _cgroups(proc: Path, controller: str) -> list[Path]:
+    return list(_find_cgroups(proc, controller))
+
+
+def _find_cgroups(proc: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of its ancestors, whose limits all apply. See cgroups(7)."""
     memberships: dict[str, PurePosixPath] = {}  # by controller; version 2 has the empty name
-    for line in _text(PROC / "cgroup").splitlines():
+    for line in _text(proc / "cgroup").splitlines():
         _, names, path = line.split(":", 2)
         memberships |= dict.fromkeys(names.split(","), PurePosixPath(path))
-    for line in _text(PROC / "mountinfo").splitlines():
+    for line in _text(proc / "mountinfo").splitlines():
         fields = line.split(" ")
         root, mount_point, kind, options = fields[3], Path(fields[4]), fields[-3], fields[-1].split(",")
         if kind == "cgroup2" or (kind == "cgroup" and controller in options):

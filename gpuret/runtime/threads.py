@@ -13,15 +13,8 @@ from typing import TypeVar
 
 import torch
 
-from gpuret.runtime.limits import usable_cores
-
 T = TypeVar("T")
 _starting = threading.Lock()
-
-
-def compute_threads() -> int:
-    """How many batches a CPU runs at once: torch's thread count, within the cores that this process may use."""
-    return max(1, min(torch.get_num_threads(), usable_cores()))
 
 
 def _in_new_thread(work: Callable[[], T]) -> T:

@@ -57,7 +57,9 @@ def _template(level: int, device: torch.device, size: int) -> Template:
 
 @lru_cache(maxsize=1024)
 def _bank(size: int, level: int, device: torch.device) -> FilterBank:
-    return FilterBank(partial(_template, level, device), size, 2**level, 8 * 2**level)
+    return FilterBank(
+        partial(_template, level, device), size, 2**level, 8 * 2**level, 32 if device.type == "cpu" else 64
+    )
 
 
 def _banks(x: Tensor, level: int) -> tuple[FilterBank, FilterBank]:
