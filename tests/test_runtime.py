@@ -162,6 +162,7 @@ def test_cores_and_memory_follow_the_cgroup(form, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
     assert limits.usable_cores() == 64 and limits.available_memory() > 1 << 20
+    limits._cgroups.cache_clear()
     for name, text in CGROUPS[form].items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text.format(tmp_path) + "\n")
