@@ -54,6 +54,16 @@ def test_stored_fixtures_open_and_search_as_they_did(method, device):
 
 
 @pytest.mark.parametrize("method", ["weibull", "signature"])
+def test_format_2_fixtures_open_and_search_as_they_did(method, device):
+    """These too stand for users' indexes: never regenerate them."""
+    folder = FIXTURES.with_name("format-2")
+    index, expected = Index.load(folder / method, device), json.loads((folder / "expected.json").read_text())[method]
+    assert index.keys == expected["keys"] and list(index.skipped.values()) == ["the file is empty"]
+    assert_close(index.pairwise(), expected["pairwise"], 2e-3)
+    assert_close(index.search(FIXTURES / "query.png", 3).distances[0], expected["distances"], 5e-3)
+
+
+@pytest.mark.parametrize("method", ["weibull", "signature"])
 @pytest.mark.parametrize("compact", [False, True])
 def test_a_format_1_index_grows(method, compact, tmp_path, folder, cli):
     path = shutil.copytree(FIXTURES / method, tmp_path / "i")

@@ -41,21 +41,27 @@ class ChiPlot:
 
 @dataclass(frozen=True)
 class CopulaFit:
+    """A copula's maximised log-likelihood, with what the information criteria need."""
+
     log_likelihood: float
     parameters: int
     observations: int
 
     @property
     def aic(self) -> float:
+        """Akaike's criterion: lower is better."""
         return 2 * self.parameters - 2 * self.log_likelihood
 
     @property
     def bic(self) -> float:
+        """The Bayesian criterion: lower is better."""
         return self.parameters * math.log(self.observations) - 2 * self.log_likelihood
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """One picture's p subbands of n magnitudes, with the models fitted to them."""
+
     name: str
     subbands: list[str]
     magnitudes: np.ndarray
@@ -70,9 +76,11 @@ class Diagnosis:
     copulas: dict[str, CopulaFit]
 
     def chi_plot(self, first: int, second: int) -> ChiPlot:
+        """The chi-plot of two subbands, by their positions in `subbands`."""
         return chi_plot(self.magnitudes[first], self.magnitudes[second])
 
     def verdict(self) -> str:
+        """Two sentences on which copula is best, and how well the margins fit."""
         best = min(self.copulas, key=lambda name: self.copulas[name].bic)
         gap = float(np.median(self.margin_gaps))
         margins = "fit well" if gap < 0.05 else "fit roughly" if gap < 0.1 else "fit poorly; try --tile, or signature"

@@ -13,6 +13,7 @@ _SHOWN_POINTS = 1500
 
 
 def draw_chi_plot(axes: Any, plot: ChiPlot, title: str) -> None:
+    """Draw a chi-plot over the band that independent variables stay in."""
     axes.axhspan(-plot.band, plot.band, color="0.8")
     axes.plot(plot.lambdas, plot.chi, ".", markersize=2)
     coefficients = f"Pearson {plot.pearson:.2f}, Spearman {plot.spearman:.2f}, Kendall {plot.kendall:.2f}"
@@ -21,6 +22,7 @@ def draw_chi_plot(axes: Any, plot: ChiPlot, title: str) -> None:
 
 
 def draw_margin(axes: Any, found: Diagnosis, band: int) -> None:
+    """Draw one subband's histogram under its Weibull fit."""
     values = found.magnitudes[band]
     top = float(np.quantile(values, 0.99))
     weights = np.full(len(values), 40 / top / len(values))
@@ -34,6 +36,7 @@ def draw_margin(axes: Any, found: Diagnosis, band: int) -> None:
 
 
 def draw_samples(axes: Any, found: Diagnosis, pair: list[int]) -> None:
+    """Draw two subbands' coefficients beside the model's samples."""
     real = found.magnitudes[pair]
     real = real[:, np.random.RandomState(0).permutation(real.shape[1])[:_SHOWN_POINTS]]
     axes.loglog(*found.samples[pair], ".", color="tab:orange", markersize=2, alpha=0.5, label="model")
@@ -43,6 +46,7 @@ def draw_samples(axes: Any, found: Diagnosis, pair: list[int]) -> None:
 
 
 def draw_criteria(axes: Any, found: Diagnosis) -> None:
+    """Draw each copula's AIC and BIC."""
     rows = np.arange(len(found.copulas))
     for shift, name in ((-0.2, "aic"), (0.2, "bic")):
         values = np.array([getattr(fit, name) for fit in found.copulas.values()])
@@ -72,6 +76,7 @@ def draw_bank(space: Any, frequency: Any, bank: GaborBank) -> None:
 
 
 def draw(found: Diagnosis, bank: GaborBank | None = None) -> Figure:
+    """The whole figure of a diagnosis."""
     colour = len(found.subbands) > 6
     pairs = [[0, 5], [0, 2], [1, 7] if colour else [1, 4]]
     figure = Figure((12, 13), layout="constrained")

@@ -38,6 +38,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class Scores(Figures):
+    """The figures over all queries, by class, and the curve of the rate against K."""
+
     queries: int
     per_class: dict[str, Figures] = field(repr=False)
     rate_at_k: list[float] = field(repr=False)

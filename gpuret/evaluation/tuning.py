@@ -46,6 +46,8 @@ _WEIGHT_PENALTY = 0.3
 
 @dataclass(frozen=True)
 class Tuning:
+    """What `tune` found."""
+
     method: Correlogram
     """The tuned method, ready for Index.build."""
     before: Scores
@@ -54,6 +56,8 @@ class Tuning:
     fitted: int
 
     def as_dict(self) -> dict[str, Any]:
+        """The JSON that `gpuret index --params` reads."""
+
         def brief(scores: Scores) -> dict[str, float]:
             return {name: round(value, 2) for name, value in asdict(scores).items() if isinstance(value, int | float)}
 

@@ -35,6 +35,7 @@ class Source(NamedTuple):
     status: os.stat_result | Member | None = None
 
     def close(self) -> None:
+        """Close the file, if it is one."""
         if isinstance(self.content, io.IOBase):
             self.content.close()
 

@@ -90,6 +90,7 @@ class Packer:
         self._groups: dict[tuple[Any, ...], tuple[list[Array], list[tuple[int, ...]]]] = {}
 
     def has_room(self, piece: Piece) -> bool:
+        """Whether a piece fits beside those already taken."""
         return not self._groups or (
             self.pixel_count + piece.pixels_described <= self.most_pixels
             and self._bytes + piece.pixels.nbytes <= self.most_bytes

@@ -52,6 +52,7 @@ class Reader:
         """Set this if the pictures are files of the index, which are in its value range however dark they are."""
 
     def close(self) -> None:
+        """End the workers, and close any archive."""
         self._host.members.close()
         if self._pool:
             self._pool.close()

@@ -14,21 +14,26 @@ def _prefixes(label: str) -> Iterator[str]:
 
 
 class Roots:
+    """An index's sources. `places` maps each label to its real folder."""
+
     def __init__(self, places: dict[str, str] | None = None) -> None:
         self.places = dict(places or {})
         self._labels = {place: label for label, place in self.places.items()}
 
     def point(self, label: str, folder: str) -> None:
+        """Give a label its folder."""
         self._labels.pop(self.places.get(label, ""), None)
         self.places[label] = os.path.realpath(folder)
         self._labels[self.places[label]] = label
 
     def relocate(self, label: str, folder: str | os.PathLike[str]) -> None:
+        """`point` for a user's arguments. Raises UsageError for an unknown label or a missing folder."""
         require(label in self.places, f"the index has no source {label!r}; it has {', '.join(list(self.places)[:9])}")
         require(os.path.isdir(folder), f"{folder} is not a folder")
         self.point(label, os.fspath(folder))
 
     def label_of(self, real_folder: str) -> str | None:
+        """The label of a folder that is itself a root."""
         return self._labels.get(real_folder)
 
     def prefix(self, folder: str) -> str | None:

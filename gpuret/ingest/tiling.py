@@ -27,6 +27,7 @@ class Grid(NamedTuple):
 
     @property
     def boxes(self) -> int:
+        """How many boxes there are."""
         return self.down * self.across
 
 

@@ -143,12 +143,14 @@ class Pool:
         self._failed_starts = self.pending = 0
 
     def close(self) -> None:
+        """Kill the workers, and free their memory."""
         for worker in self._workers.values():
             worker.process.kill()
         self._resources.close()
 
     @property
     def has_room(self) -> bool:
+        """Whether another order would be begun soon."""
         return self.pending < ORDERS_EACH * self.size
 
     def submit(self, order: Order) -> None:

@@ -80,11 +80,14 @@ class Assembler:
     def assemble(self, batches: list[list[Rows]], finished: list[Listing]) -> None:
         """Take in rows, and deliver the pictures that are now finished."""
         with true_float32(), on_stream(self._stream):
-            arrived = chain.from_iterable(batches)
-            self._held += [(origins, move(rows, self._device) if self._device else rows) for origins, rows in arrived]
+            self._held += chain.from_iterable(batches)
             pictures = Listing.join(finished)
             if len(pictures):
                 self._deliver(self._chunk(pictures[np.argsort(pictures.facts["number"]).tolist()]))
+            self._held = [(origins, self._moved(rows)) for origins, rows in self._held]
+
+    def _moved(self, rows: Features) -> Features:
+        return move(rows, self._device) if self._device else rows
 
     def _chunk(self, pictures: Listing) -> Chunk:
         parts, numbers = self._held, pictures.facts["number"]
@@ -108,6 +111,10 @@ class Assembler:
         kept = kept[order[is_first]]
         if not len(kept):
             return Chunk(pictures, origins[kept], {})
-        features = join([rows for _, rows in parts])
+        # Rows are joined and ordered where they were made, unless some were held back and have moved already.
+        is_one_device = len({value.device for _, rows in parts for value in rows.values()}) == 1
+        features = join([rows if is_one_device else self._moved(rows) for _, rows in parts])
         in_order = len(kept) == length(features) and bool((np.diff(kept) == 1).all())
-        return Chunk(pictures, origins[kept], features if in_order else take(features, torch.from_numpy(kept)))
+        return Chunk(
+            pictures, origins[kept], self._moved(features if in_order else take(features, torch.from_numpy(kept)))
+        )

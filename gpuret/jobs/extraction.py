@@ -83,6 +83,7 @@ class Extraction:
         self._row_bytes = 1 << 12
 
     def close(self) -> None:
+        """End the workers."""
         self.reader.close()
 
     def run(

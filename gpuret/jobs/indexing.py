@@ -86,6 +86,7 @@ class Adding:
         self._reporter = SkipReporter(self.lister, strict)
 
     def close(self) -> None:
+        """End the workers."""
         self._extraction.close()
 
     def listings(self, images: Images, keys: Sequence[str] | None) -> Iterator[Listing]:

@@ -34,6 +34,7 @@ class Resources:
 
     @classmethod
     def choose(cls, device: DeviceLike = "auto", memory: int | str | None = None) -> "Resources":
+        """From a user's arguments. By default the memory is half of what is free, and at most 4 GiB on a CPU."""
         where = resolve_device(device)
         # Once glibc has seen a block this large freed, it reuses smaller ones instead of mapping fresh
         # pages for each (M_MMAP_THRESHOLD in mallopt(3)). The block is never touched.

@@ -18,5 +18,6 @@ class StoreError(GpuretError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise UsageError with `message` unless `condition` holds."""
     if not condition:
         raise UsageError(message)

@@ -13,4 +13,5 @@ def progress(what: str, total: int | None, unit: str, quiet: bool = False) -> tq
 
 
 def size_text(size: float) -> str:
+    """Bytes as text, such as 1.50GB."""
     return str(tqdm.format_sizeof(size, "B"))

@@ -46,6 +46,7 @@ class Projection:
 
     @classmethod
     def read(cls, method: Calibrated, folder: Folder, stored: Calibration) -> "Projection":
+        """Open a stored calibration. Raises DamageError."""
         segments = tuple(Segment(blob.rows, folder.map(blob)) for blob in stored.vectors)
         return cls(method, folder.map(stored)(), stored.rows, segments, stored)
 

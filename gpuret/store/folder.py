@@ -42,6 +42,7 @@ class Folder:
         self.manifest_path = self.path / "manifest.json"
 
     def exists(self) -> bool:
+        """Whether the folder has a manifest."""
         return self.manifest_path.is_file()
 
     def manifest(self) -> Manifest:
@@ -170,15 +171,18 @@ class Folder:
         return name, len(data), checksum(data)
 
     def write_shard(self, change: Change, features: Features) -> Shard:
+        """Write and sync a change with the features (N, ...) of its new rows. No manifest names it yet."""
         record = safetensors.numpy.save(change.as_arrays())
         fields = self.write_tensors(features | {CHANGE: torch.frombuffer(bytearray(record), dtype=torch.uint8)})
         return Shard(*fields, checksum(record), length(features), 2)
 
     def write_table(self, state: Change) -> tuple[str, int, str]:
+        """Write and sync the sum of all changes. Returns the fields of its Blob."""
         arrays = {name: np.require(value, requirements="W") for name, value in state.as_arrays().items()}
         return self.write_tensors({name: torch.from_numpy(value) for name, value in arrays.items()})
 
     def table(self, blob: Blob) -> Change:
+        """A stored sum of changes, verified and memory-mapped."""
         return Change.from_arrays({name: value.numpy() for name, value in self.map(blob)().items()})
 
     def commit(self, manifest: Manifest, compacted_from: str | None = None) -> None:

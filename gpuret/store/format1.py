@@ -25,10 +25,12 @@ class Record(msgspec.Struct, forbid_unknown_fields=True):
 
     @classmethod
     def parse(cls, data: bytes) -> "Record":
+        """From the bytes of a shard's change."""
         return msgspec.convert(json.loads(data), cls)
 
     @property
     def rows(self) -> int:
+        """The rows that it adds."""
         return sum(map(len, self.tiles))
 
 

@@ -19,10 +19,12 @@ SHARD_NAME = r"^[0-9a-f]{16}\.safetensors\Z"
 
 
 def token() -> str:
+    """16 random hexadecimal digits."""
     return secrets.token_hex(8)
 
 
 def checksum(data: bytes | memoryview) -> str:
+    """XXH3-64 in hexadecimal."""
     return xxhash.xxh3_64_hexdigest(data)
 
 
@@ -57,6 +59,8 @@ class Vectors(Blob, frozen=True):
 
 
 class Calibration(Blob, frozen=True):
+    """The tensors of a calibrated method's map, and the features that it has given."""
+
     rows: int
     """The index's size when it was calibrated."""
     version: int
@@ -83,6 +87,7 @@ class Manifest(Struct, forbid_unknown_fields=True):
     calibration: Calibration | None = None
 
     def parsed_settings(self) -> Settings:
+        """`settings` as objects. Raises UsageError if this version does not know them."""
         return Settings.from_values(self.settings)
 
     def blobs(self) -> list[Blob]:
@@ -91,6 +96,7 @@ class Manifest(Struct, forbid_unknown_fields=True):
         return [*self.shards, *([self.table] if self.table else []), *calibration]
 
     def encode(self) -> bytes:
+        """The bytes of manifest.json."""
         body = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(self)}
         data = json.dumps(body | {"checksum": _body_checksum(body)}, indent=1).encode()
         if len(data) > MAX_BYTES:

@@ -21,6 +21,7 @@ class Names:
 
     @classmethod
     def of(cls, names: Sequence[str]) -> "Names":
+        """From strings."""
         encoded = [name.encode(*_CODEC) for name in names]
         ends = np.fromiter(map(len, encoded), np.int64, len(encoded)).cumsum()
         hashes = np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, len(encoded)).view(np.int64)
@@ -28,6 +29,7 @@ class Names:
 
     @classmethod
     def join(cls, parts: Sequence["Names"]) -> "Names":
+        """The names of all parts in turn."""
         starts = np.cumsum([0, *(len(part.text) for part in parts)])
         ends = np.concatenate([part.ends + start for part, start in zip(parts, starts)])
         return cls(np.concatenate([p.text for p in parts]), ends, np.concatenate([p.hashes for p in parts]))

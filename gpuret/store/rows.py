@@ -49,6 +49,7 @@ class RowTable:
 
     @classmethod
     def empty(cls, tiled: bool) -> "RowTable":
+        """A table without rows."""
         return cls.of([], {}, {"file": []}, tiled)
 
     @classmethod
@@ -68,10 +69,12 @@ class RowTable:
 
     @property
     def tiled(self) -> bool:
+        """Whether its rows have boxes."""
         return bool(self.rows["box"].shape[1])
 
     @property
     def slots(self) -> np.ndarray:
+        """Where each row's features lie, (N,)."""
         return self.rows["slot"]
 
     @cached_property
@@ -95,9 +98,11 @@ class RowTable:
         return RowTable(self.names.take(files), {name: column[files] for name, column in self.files.items()}, taken)
 
     def with_slots(self, slots: np.ndarray) -> "RowTable":
+        """The same rows in other slots, (N,)."""
         return replace(self, rows=self.rows | {"slot": slots})
 
     def with_files(self, **columns: np.ndarray) -> "RowTable":
+        """The same rows with some file columns replaced."""
         return replace(self, files=self.files | columns)
 
 
@@ -114,6 +119,7 @@ class Change:
     """Name -> why it has no rows, or None to forget that."""
 
     def is_empty(self) -> bool:
+        """Whether it changes nothing."""
         return not (len(self.added) or len(self.dropped) or self.skipped)
 
     def shifted(self, first_slot: int) -> "Change":
@@ -129,6 +135,7 @@ class Change:
 
     @classmethod
     def from_arrays(cls, arrays: Columns) -> "Change":
+        """The reverse of `as_arrays`. The columns are not copied."""
         names = Names(arrays["names"], arrays["name_ends"], arrays["name_hashes"])
         added = RowTable(names, {n: arrays[n] for n in FILE_COLUMNS}, {n: arrays[n] for n in ROW_COLUMNS})
         return cls(added, arrays["dropped"], json.loads(arrays["skipped"].tobytes()))
