@@ -139,6 +139,23 @@ def test_the_callers_torch_settings_neither_matter_nor_change(device):
     assert_close(actual, expected, 1e-5)
 
 
+@pytest.mark.parametrize("method", ["copula", "signature", "wc"])
+def test_the_callers_default_device_does_not_leak_in(method, folder, tmp_path):
+    def work(path):
+        gpuret.index_into(path, folder, method=method, device="cpu", workers=1)
+        index = Index.load(path, "cpu").add(textures(2, 1)).remove("12")
+        index.merge(Index.build(texture(5), method, keys=["x"], device="cpu")).save(path)
+        index.export(path.with_suffix(".npz"))
+        blocks = [block for _, _, block in index.pairwise_blocks()]
+        return [index.search(texture(1), 3).distances, index.knn(2).distances, index.pairwise(), *blocks]
+
+    with torch.device("meta"):
+        actual = work(tmp_path / "a")
+        assert torch.empty(1).is_meta
+    for one, expected in zip(actual, work(tmp_path / "b"), strict=True):
+        assert_close(one, expected)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_signature_is_sound_for_very_few_pictures(count):
     index = Index.build(textures(count, 1), "signature")

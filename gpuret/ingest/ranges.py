@@ -121,11 +121,12 @@ class RangeConflict(ImageError):
     """Pictures seem to be in another value range than the index's."""
 
     @classmethod
-    def of(cls, seen: Evidence, known: Range | None) -> "RangeConflict":
+    def of(cls, seen: Evidence, known: Range) -> "RangeConflict":
+        """The error that names both ranges and the remedy."""
         low, high = seen.own_range()
-        index = f"the index's range is {known[0]:g}:{known[1]:g}" if known else "the index has only other ranges"
         return cls(
-            f"values from {seen.low:g} to {seen.high:g} suggest the range {low:g}:{high:g}, but {index}; "
+            f"values from {seen.low:g} to {seen.high:g} suggest the range {low:g}:{high:g}, "
+            f"but the index's range is {known[0]:g}:{known[1]:g}; "
             "state the range of the new pictures with --range LO:HI (value_range in Python)"
         )
 
@@ -172,7 +173,11 @@ class ValueRanges:
     def _fits(self, seen: Evidence) -> bool:
         low, high = known = self.found[seen.kind]
         if not _is_conventional(known):
+            if seen.white == 1 and low < 0:  # values from 0 to 1, in an index of standardised pictures
+                return False
             return 2 * low - high <= seen.low <= high and low <= seen.high <= 2 * high - low
+        if seen.kind == "float" and seen.high <= high / 64:  # standardised values, in an index of gray levels
+            return False
         overshoots = not seen.widened_to and high < seen.high <= _OVERSHOOT * high and seen.low >= -high / 4
         return overshoots or seen.white in (high, *self.whites.get(seen.kind, ()))
 
@@ -202,14 +207,16 @@ class ValueRanges:
             own = seen.own_range()
             is_clear = seen.widened_to or seen.is_certain or own in ((0, 1), (0, 255), *self.found.values())
             if self.query and not is_clear and seen.low < seen.high:
-                raise RangeConflict.of(seen, None)
+                raise RangeConflict.of(seen, next(iter(self.found.values()), (0, 255)))
             return own
         if not self.rule and self._converts(seen):
             return seen.own_range()
         low, high = known
         far_outside = seen.high > high + _GROSSLY * (high - low) or seen.low < low - _GROSSLY * (high - low)
         far_inside = kind == "float" and seen.white == 1 and seen.low < seen.high and high - low >= 128
-        other_depth = self.query and not self.rule and seen.widened_to and not self._fits(seen)
+        other_depth = (
+            self.query and not self.rule and seen.widened_to and _is_conventional(known) and not self._fits(seen)
+        )
         if far_outside or far_inside or other_depth:
             raise RangeConflict.of(seen, known)
         return known

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
+from gpuret.runtime.device import cpu_by_default
 from gpuret.runtime.errors import StoreError
 from gpuret.runtime.files import TEMPORARY, PathLike, atomic, exclusive, exclusive_when_free
 from gpuret.runtime.tensors import Features, length
@@ -90,6 +91,7 @@ class Folder:
                 raise ValueError(f"it has {size} bytes, not {blob.size}")
         return path
 
+    @cpu_by_default()
     def map(self, blob: Blob) -> Callable[[], Features]:
         """Take hold of a file, so that it stays readable even if a writer deletes it.
 
@@ -162,6 +164,7 @@ class Folder:
         """Held while the manifest is read, changed and replaced. The ranks of one job take turns."""
         return exclusive_when_free(self.path / _COMMIT_LOCK, self.path)
 
+    @cpu_by_default()
     def write_tensors(self, tensors: Features) -> tuple[str, int, str]:
         """Write and sync a new file. Returns the fields of its Blob."""
         data = safetensors.torch.save({name: value.cpu().contiguous() for name, value in tensors.items()})
@@ -170,6 +173,7 @@ class Folder:
             file.write(data)
         return name, len(data), checksum(data)
 
+    @cpu_by_default()
     def write_shard(self, change: Change, features: Features) -> Shard:
         """Write and sync a change with the features (N, ...) of its new rows. No manifest names it yet."""
         record = safetensors.numpy.save(change.as_arrays())
