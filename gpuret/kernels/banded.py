@@ -137,10 +137,10 @@ class FilterBank:
         ]
         return _joined(parts, 2)
 
-    def across(self, x: Tensor) -> Tensor:
-        """(B, H, W) -> (B, H, bands, w)."""
+    def across(self, x: Tensor, first_band: int = 0) -> Tensor:
+        """(B, H, W) -> (B, H, bands, w), for the bands from `first_band` on."""
         parts = [
-            torch.bmm(x[..., inputs], matrix.T.expand(len(x), -1, -1)).unflatten(2, (-1, count))
+            torch.bmm(x[..., inputs], matrix[first_band * count :].T.expand(len(x), -1, -1)).unflatten(2, (-1, count))
             for inputs, matrix, count in self._matrices()
         ]
         return _joined(parts, 3)

@@ -7,22 +7,25 @@ import torch
 from torch import Tensor
 
 from gpuret.kernels import twinned
-from gpuret.kernels.banded import FilterBank, separable
+from gpuret.kernels.banded import FilterBank
 from gpuret.runtime.memory import working_elements
 from gpuret.runtime.tensors import as_slice, spans
 
 
 def complex_subbands(x: Tensor, vertical: FilterBank, horizontal: FilterBank) -> tuple[Tensor, Tensor]:
     """Real and imaginary parts: (..., H, W) -> two of (..., 6, h, w)."""
-    planes = separable(x, vertical, horizontal)
-    real, imag = x.new_empty((2, *x.shape[:-2], 6, *planes.shape[-2:]))
-    for band, (row, column) in enumerate([(2, 0), (2, 2), (0, 2)]):
-        aa, ab, ba, bb = (planes[..., row + i, column + j, :, :] for i in (0, 1) for j in (0, 1))
+    # Along each axis the bands are the two trees' lowpass, and then their highpass. Low by low is not needed.
+    low, high = vertical.down(x.flatten(0, -3)).flatten(1, 2).chunk(2, 1)
+    low_high = horizontal.across(low, first_band=2).unflatten(1, (2, -1))  # (N, tree, h, tree, w)
+    high_low, high_high = horizontal.across(high).unflatten(1, (2, -1)).chunk(2, 3)
+    real, imag = x.new_empty((2, len(low), 6, low_high.shape[2], low_high.shape[4]))
+    for band, trees in enumerate([high_low, high_high, low_high]):
+        aa, ab, ba, bb = (trees[:, i, :, j] for i in (0, 1) for j in (0, 1))
         torch.sub(aa, bb, out=real[..., band, :, :])
         torch.add(ab, ba, out=imag[..., band, :, :])
         torch.add(aa, bb, out=real[..., 5 - band, :, :])
         torch.sub(ab, ba, out=imag[..., 5 - band, :, :])
-    return real, imag
+    return real.unflatten(0, x.shape[:-2]), imag.unflatten(0, x.shape[:-2])
 
 
 @twinned
