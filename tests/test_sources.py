@@ -44,6 +44,13 @@ SAMPLES = {
     "zipped masks": lambda: zip(PICTURES, MASKS.numpy()),
     "dicts": lambda: ({"label": 1, "photo": x} for x in PICTURES),
     "undecoded": lambda: [{"image": {"bytes": encoded(x), "path": None}} for x in PICTURES],
+    "open files": lambda: (io.BytesIO(encoded(x)) for x in PICTURES),
+    "loader of bytes": lambda: DataLoader(list(map(encoded, PICTURES)), 3),
+    "image and path": lambda: ((x, "a.png") for x in TENSORS),
+    "image, mask and depth": lambda: zip(TENSORS, MASKS, MASKS.float()),
+    "many-hot labels": lambda: iter(DataLoader(TensorDataset(TENSORS, torch.ones(7, 20)), 7)),
+    "loader of ready batches": lambda: DataLoader(list(TENSORS.split(3)), None),
+    "batches as tuples": lambda: [tuple(PICTURES[:5]), tuple(PICTURES[5:])],
     "bytes": lambda: map(encoded, PICTURES),
 }
 
@@ -60,8 +67,18 @@ def test_a_sample_is_one_row_keyed_by_its_position(form, tmp_path):
 
 
 def test_a_loader_of_gray_pictures_is_not_one_of_colour():
-    gray = Index.build(DataLoader(TensorDataset(TENSORS[:, 0], LABELS), 3), "weibull")
-    assert_same_index(gray, Index.build(PICTURES[..., 0], "weibull"))
+    loader = DataLoader(TensorDataset(TENSORS[:, 0], LABELS), 3)
+    for images in (loader, iter(loader)):
+        assert_same_index(Index.build(images, "weibull"), Index.build(PICTURES[..., 0], "weibull"))
+
+
+def test_a_nested_list_of_pictures_loses_none(folder):
+    index = Index.build(
+        [[PICTURES[0], PICTURES[1, :4, :4], PICTURES[2]], [PICTURES[3], PICTURES[4, ..., 0]]], "weibull"
+    )
+    assert index.keys == ["0", "2", "3", "4"] and list(index.skipped) == ["1"]
+    path = folder / "kind0" / "0.png"
+    assert Index.build([path, PICTURES[0], path], "weibull").keys == ["kind0/0.png", "0"]
 
 
 def test_other_samples_never_replace_stored_ones(tmp_path):

@@ -67,7 +67,9 @@ def test_format_2_fixtures_open_and_search_as_they_did(method, device):
 @pytest.mark.parametrize("compact", [False, True])
 def test_a_format_1_index_grows(method, compact, tmp_path, folder, cli):
     path = shutil.copytree(FIXTURES / method, tmp_path / "i")
-    before = Index.load(path)
+    before, files = Index.load(path), snapshot(path)
+    cli("remove", path, "no such key", status=2)
+    assert snapshot(path) == files
     Index.load(path).add(texture(5), keys=["new"]).remove(before.keys[1]).save(path)
     index_into(path, folder.rename(tmp_path / "more") / "kind1")
     if compact:

@@ -202,3 +202,37 @@ def test_names_that_share_a_hash_are_told_apart():
     for count in (4, 20):
         same = [Names(one.text, one.ends, 0 * one.hashes) for one in (names, wanted.take(np.arange(count)))]
         assert same[0].find(same[1]).tolist() == [3, -1, 2, 1] * (count // 4)
+
+
+def test_a_lost_shard_that_no_row_table_names_is_not_passed_over(folder, tmp_path):
+    path = tmp_path / "i"
+    index_into(path, folder, method="weibull")
+    Index.load(path).add(textures(2, 1)).save(path)
+    (path / Folder(path).manifest().shards[-1].file).unlink()
+    with pytest.raises(StoreError, match="2 rows whose names are lost"):
+        index_into(path, folder)
+    assert index_into(path, folder, prune=True).rows == 12 and not gpuret.verify(path)
+
+
+def test_a_lost_shard_brings_back_no_earlier_version_of_a_file(folder, tmp_path):
+    path = tmp_path / "i"
+    index_into(path, folder, method="weibull")
+    for kind in (5, 6):
+        Image.fromarray(texture(kind)).save(folder / "kind0" / "0.png")
+        Index.load(path).add(folder).save(path)
+    (path / Folder(path).manifest().shards[-2].file).unlink()
+    index_into(path, folder, prune=True)
+    assert_same_index(Index.load(path), Index.build(folder, "weibull"))
+
+
+@pytest.mark.parametrize("named", ["", "pictures/kind1"])
+def test_a_moved_source_is_recognised_from_above_and_below(named, folder, tmp_path):
+    index_into(tmp_path / "i", folder, method="weibull")
+    os.renames(folder, tmp_path / "moved" / "pictures")
+    assert index_into(tmp_path / "i", tmp_path / "moved" / named).rows == 12
+
+
+def test_an_empty_source_inside_another_is_not_pruned(folder, tmp_path):
+    index_into(tmp_path / "i", folder, method="weibull")
+    emptied(folder / "kind1")
+    assert index_into(tmp_path / "i", [folder, folder / "kind1"], prune=True).rows == 12

@@ -153,3 +153,55 @@ def test_picked_bands_are_just_those():
             for index in (Index.build(four, "weibull", bands=(0, 1, 2)), Index.build(PICTURES, "weibull"))
         )
     )
+
+
+def write_tiffs(folder, pictures):
+    folder.mkdir(exist_ok=True)
+    for number, picture in enumerate(pictures):
+        tifffile.imwrite(folder / f"{number:03}.tif", picture)
+    return folder
+
+
+def test_a_dark_file_does_not_stop_the_same_command_from_running_again(tmp_path):
+    pictures = list(np.repeat(DEPTHS["16 bits, smooth"](PICTURES), 3, 0))
+    pictures[1], pictures[2] = pictures[1] // 20, pictures[2][:9] // 20
+    folder = write_tiffs(tmp_path / "p", pictures)
+    assert index_into(tmp_path / "i", folder, method="weibull").rows == 17
+    Index.load(tmp_path / "i").remove("p/001.tif").save(tmp_path / "i")
+    assert index_into(tmp_path / "i", folder).rows == 17
+
+
+@pytest.mark.parametrize("top", [3500, 4095])
+def test_bright_and_saturated_pictures_among_dark_ones_are_kept(top):
+    wells = np.random.default_rng(0).integers(100, 180, (40, 64, 64)).astype(np.uint16)
+    wells[7, :40] = top if top == 4095 else DEPTHS["12 bits, smooth"](PICTURES)[0, :40, :, 0].clip(0, top)
+    assert len(Index.build(wells, "weibull")) == 40
+
+
+def test_deep_files_that_the_sample_misses_get_a_stored_range(tmp_path):
+    for number in range(128):
+        Image.fromarray(PICTURES[number % 5, :32, :32]).save(tmp_path / f"{number:03}.png")
+    tifffile.imwrite(tmp_path / "001b.tif", DEPTHS["12 bits, smooth"](PICTURES)[5])
+    index = Index.build(tmp_path, "weibull")
+    assert index.ranges == {"integer": (0, 4095)} and index.search(tmp_path / "001b.tif", 1).distances.item() < 1e-4
+
+
+def test_each_picture_of_a_batch_is_checked():
+    batch = np.repeat(DEPTHS["0 to 1, smooth"](PICTURES), 7, 0)
+    index, holed = Index.build(batch[::7], "weibull"), batch.copy()
+    holed[8, 5:15, 5:15] = -99
+    masked = np.ma.masked_less(holed, 0)
+    for queries in (holed, masked):
+        assert index.search(queries, 1).distances.max() < 0.1
+    batch[8] *= 255
+    with pytest.raises(gpuret.ImageError, match=r"image 8.*--range"):
+        index.search(batch)
+
+
+def test_an_index_with_a_stated_range_checks_later_pictures_too(tmp_path):
+    sixteen, twelve = (write_tiffs(tmp_path / f"{n}", DEPTHS[f"{n} bits, smooth"](PICTURES)) for n in (16, 12))
+    index_into(tmp_path / "i", sixteen, method="weibull", value_range=(0, 65535))
+    with pytest.raises(gpuret.ImageError, match=r"0:4095.*0:65535"):
+        index_into(tmp_path / "i", twelve)
+    assert index_into(tmp_path / "i", twelve, value_range=(0, 4095)).rows == 12
+    assert Index.load(tmp_path / "i").pairwise()[:6, 6:].diagonal().max() < 1e-3

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class Uploader:
             if isinstance(stack.pixels, Tensor):  # made on the caller's stream
                 pixels = stack.pixels.to(self.device)
             else:
-                with torch.cuda.stream(self._copies):
+                with on_stream(self._copies):
                     pixels = _as_tensor(stack.pixels).to(self.device, non_blocking=True)
                 pixels.record_stream(torch.cuda.current_stream(self.device))
             stacks.append(stack._replace(pixels=pixels))
@@ -66,9 +66,15 @@ class Uploader:
                     thread.submit(call, runtime.cudaHostUnregister).result()
 
 
-def on_stream(stream: torch.cuda.Stream | None) -> AbstractContextManager[object]:
+@contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
     """Make a CUDA stream this thread's own. Without one, CUDA is not touched."""
-    return torch.cuda.stream(stream) if stream is not None else nullcontext()
+    if stream is None:
+        yield
+        return
+    # Leaving a stream selects the device that was current before, which would open a context on device 0.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def _as_tensor(pixels: Any) -> Tensor:

@@ -48,6 +48,7 @@ class Lister:
     """The names of the archives that were listed without a problem."""
     passed_over: Counter[str] = field(default_factory=Counter)
     """Other files, counted by suffix."""
+    _seen: set[str] = field(default_factory=set)
 
     def expand(self, sources: Sequence[str]) -> list[str]:
         """Check the sources, replace each list by its paths, and make roots of their folders."""
@@ -74,11 +75,11 @@ class Lister:
 
     def listings(self, paths: Sequence[str], place: int) -> Iterator[Listing]:
         """The pictures at some expanded paths, each once. An empty listing means that archives are being listed."""
-        seen: set[str] = set()
         for listing in self._listings(paths):
-            if len(paths) > 1:
-                fresh = [i for i, name in enumerate(listing.names) if name not in seen and not seen.add(name)]  # type: ignore[func-returns-value]
-                listing = listing[fresh]
+            if not self._seen.isdisjoint(listing.names) or len(set(listing.names)) < len(listing):
+                firsts = {name: i for i, name in reversed(list(enumerate(listing.names))) if name not in self._seen}
+                listing = listing[sorted(firsts.values())]
+            self._seen.update(listing.names)
             listing.facts["place"] = place
             yield listing
 

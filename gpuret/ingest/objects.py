@@ -1,5 +1,6 @@
 """What a Python caller passes as images -> paths, single pictures and batches, one after another."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ A Dataset or DataLoader may give samples such as (image, label) or {"image": ...
 _BYTES = bytes | bytearray | memoryview
 _PICTURE_FIELDS = ("image", "images", "img", "pixel_values", "picture", "bytes", "jpg", "jpeg", "png", "x", "input")
 _OTHER_FIELDS = ("mask", "label", "target", "annotation", "segment", "depth")
+_MOST_FIELDS = 8
 _MOST_BANDS = 15  # an axis longer than this is a height or a width
 
 
@@ -49,6 +51,8 @@ def unpack(images: Images, banded: bool, lent: bool = False) -> Iterator[str | S
         yield from unpack(images.tolist(), banded, lent)
     elif isinstance(images, np.ndarray | Tensor):
         yield _from_array(images, banded, lent, leading_axis=None)
+    elif isinstance(images, io.BufferedIOBase):
+        yield _sample(images.read(), banded, lent)
     elif isinstance(images, Image.Image | _BYTES):
         yield _sample(images, banded, lent)
     elif isinstance(images, DataLoader):
@@ -57,18 +61,26 @@ def unpack(images: Images, banded: bool, lent: bool = False) -> Iterator[str | S
     elif isinstance(images, Dataset) or (_is_indexable(images) and not isinstance(images, Iterable)):
         by_position = isinstance(images, Sized) and not isinstance(images, IterableDataset)
         for sample in map(images.__getitem__, range(len(images))) if by_position else images:  # type: ignore
-            yield _sample(sample, banded, True)
+            yield _sample_or_batch(sample, banded)
     elif isinstance(images, Iterable) and not isinstance(images, Mapping):
-        lent = lent or not isinstance(images, list | tuple)
-        for part in images:
-            if not _is_record(part):
-                yield from unpack(part, banded, lent)
-            elif getattr(picture := _picture_in(part), "ndim", 0) == 4:
-                yield _from_array(picture, banded, lent, leading_axis=True)
-            else:
-                yield _sample(picture, banded, lent)
+        yield from _elements(images, banded, lent or not isinstance(images, list | tuple))
     else:
         raise UsageError(f"a {type(images).__name__} is not an image; give paths, arrays, tensors or PIL images")
+
+
+def _elements(images: Iterable[Any], banded: bool, lent: bool) -> Iterator[str | Single | Batch]:
+    """The first list or tuple in an iterable decides whether all of them are records, and whether of batches."""
+    are_records = are_batches = None
+    for part in images:
+        if are_records is None and isinstance(part, list | tuple) and len(part) > 1:
+            are_records = _is_record(part)
+            are_batches = are_records and _is_collated(part)
+        if not (isinstance(part, Mapping) or (are_records and isinstance(part, list | tuple))):
+            yield from unpack(part, banded, lent)
+        elif getattr(picture := _picture_in(part), "ndim", 0) == 4 or are_batches:
+            yield _from_array(picture, banded, lent, leading_axis=True)
+        else:
+            yield _sample(picture, banded, lent)
 
 
 def _is_indexable(value: Any) -> bool:
@@ -94,19 +106,35 @@ def _layout(picture: Any) -> tuple[set[int], object]:
     return set(sorted(picture.shape)[-2:]), (tuple(picture.shape), picture.dtype)
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: list[Any] | tuple[Any, ...]) -> bool:
     """Whether an element of an iterable is one sample with several fields, rather than several pictures."""
-    if not isinstance(value, list | tuple):
-        return isinstance(value, Mapping)
-    pictures = [_is_picture(field) for field in value] if len(value) <= 8 else [True]
-    if not all(pictures):
-        return any(pictures) and not all(isinstance(one, str | os.PathLike) and os.path.exists(one) for one in value)
-    if len(value) != 2 or not all(isinstance(field, np.ndarray | Tensor | Image.Image) for field in value):
+    if len(value) > _MOST_FIELDS or not any(map(_is_picture, value)) or all(map(_is_path, value)):
         return False
-    (size, form), (other_size, other_form) = map(_layout, value)
-    if isinstance(value, tuple) and size == other_size and form == other_form:
+    in_memory = [field for field in value if isinstance(field, Image.Image) or getattr(field, "ndim", 0) >= 2]
+    is_batched = any(getattr(field, "ndim", 0) == 4 for field in in_memory)
+    if len(in_memory) < len(value):
+        return not all(_is_picture(field) or _is_path(field) for field in value) or bool(
+            in_memory and (is_batched or isinstance(value, tuple))
+        )
+    (size, form), *others = map(_layout, value)
+    if is_batched:
+        return any(other_form != form for _, other_form in others) and len({len(field) for field in value}) == 1
+    if isinstance(value, tuple) and others == [(size, form)]:
         raise UsageError("a pair of like pictures may be an image and its mask, or two images; pass the images alone")
-    return size == other_size and form != other_form
+    return others[0][1] != form and all(other_size == size for other_size, _ in others)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and (_is_picture(value) or os.path.exists(value))
+
+
+def _is_collated(record: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether a record's array of three axes is a batch of gray pictures: another field has an entry for each."""
+    picture = _picture_in(record)
+    if getattr(picture, "ndim", 0) != 3 or min(picture.shape[1:]) <= _MOST_BANDS:
+        return False
+    labels = [one for one in record if isinstance(one, list | tuple) or getattr(one, "ndim", 0) == 1]
+    return any(len(one) == len(picture) for one in labels) and (isinstance(record, list) or len(picture) not in (1, 3))
 
 
 def _picture_in(sample: Any) -> Any:
@@ -130,17 +158,25 @@ def _picture_in(sample: Any) -> Any:
 def _loaded(element: Any, loader: DataLoader[Any], banded: bool) -> Iterator[Single | Batch]:
     """The pictures in one element of a DataLoader."""
     if loader.batch_sampler is None:
-        yield _sample(element, banded, True)
+        yield _sample_or_batch(element, banded)
         return
     # The default collate function gives a list of fields; another may give a list of samples.
     is_samples = isinstance(element, list) and loader.collate_fn is not default_collate
     if is_samples and len(element) > 1 and isinstance(element[0], np.ndarray | Tensor):
         is_samples = element[0].ndim < 4 and all(map(_is_picture, element))
+    is_samples = is_samples or (isinstance(element, list) and all(isinstance(one, str | bytes) for one in element))
     pictures = element if is_samples else _picture_in(element)
     if isinstance(pictures, np.ndarray | Tensor):
         yield _from_array(pictures, banded, True, leading_axis=True)
     else:
         yield from (_sample(sample, banded, True) for sample in pictures)
+
+
+def _sample_or_batch(sample: Any, banded: bool) -> Single | Batch:
+    picture = _picture_in(sample)
+    return (
+        _from_array(picture, banded, True, True) if getattr(picture, "ndim", 0) == 4 else _sample(picture, banded, True)
+    )
 
 
 def _sample(sample: Any, banded: bool, lent: bool) -> Single:
@@ -171,6 +207,8 @@ def _from_array(value: Array, banded: bool, lent: bool, leading_axis: bool | Non
     is_tensor, shape = isinstance(value, Tensor), tuple(value.shape)
     if value.is_complex() if is_tensor else value.dtype.kind not in "biuf":
         return Single(ImageError(f"has type {value.dtype}, and pixels are real numbers"), 0, lent)
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan) if value.mask.any() else value.data
     if leading_axis is None:
         leading_axis = value.ndim == 4 or (not is_tensor and not banded and _is_gray_batch(value))
     each = shape[leading_axis:]

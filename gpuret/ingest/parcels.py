@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuret.ingest.listing import Listing
 from gpuret.ingest.pixels import Encoding
+from gpuret.ingest.ranges import Evidence
 from gpuret.ingest.raster import Array, array_module
 from gpuret.ingest.tiling import Grid, Piece
 
@@ -55,8 +56,8 @@ class Parcel:
     """Its sources are None, or for a picture that gave no rows the reason in words."""
     is_last: bool = False
     """Whether the reader has stopped. Pictures of its run that are not finished were not begun."""
-    needs_ranges: bool = False
-    """Whether it stopped at a deep picture, for want of the job's value ranges."""
+    needs_ranges: Evidence | None = None
+    """The deep picture at which it stopped, if it did so for want of the job's value ranges."""
     pixel_count: int = 0
     give_back: Callable[[], None] | None = None
 

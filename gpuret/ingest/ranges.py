@@ -13,14 +13,14 @@ import numpy as np
 
 from gpuret.ingest.missing import SENTINELS
 from gpuret.ingest.pixels import Encoding
-from gpuret.ingest.raster import Raster, to_numpy
+from gpuret.ingest.raster import Array, Raster, array_module, to_numpy
 from gpuret.ingest.rules import Range
 from gpuret.runtime.errors import ImageError
 
 SAMPLE_SIZE = 32
 WHITES = (255.0, 1023.0, 4095.0, 16383.0, 65535.0)
 _OVERSHOOT = 1.25  # filtering and resampling push floats past their white
-_GROSSLY = 5  # ranges: a picture this far outside its collection's range is on another scale
+_GROSSLY = {"integer": 5, "float": 30}  # a picture this many ranges outside its collection's is on another scale
 # The steps between values that widening an 8-bit picture leaves, by scaling or by shifting, and the white it gives.
 _WIDENINGS = [(step, white) for white in WHITES[:0:-1] for step in (white / 255, (white + 1) / 256)]
 
@@ -77,7 +77,7 @@ def evidence_of(raster: Raster) -> Evidence | None:
     if len(distinct) >= 8:
         spread = distinct[-2] - distinct[1]
         strays += [distinct[0]] * int(distinct[1] - distinct[0] > 2 * spread and distinct[0] < 0)
-        strays += [distinct[-1]] * int(distinct[-1] - distinct[-2] > 2 * spread)
+        strays += [distinct[-1]] * int(distinct[-1] - distinct[-2] > 2 * spread and distinct[-1] not in WHITES[:-1])
     widened_to = _widened_to(distinct, raster.kind)
     if strays and not widened_to:
         values, distinct = (x[~np.isin(x, strays)] for x in (values, distinct))
@@ -92,7 +92,8 @@ def _widened_to(distinct: np.ndarray, kind: str) -> float | None:
         return None
     values = distinct[distinct > 0][:: 1 + len(distinct) // 32]
     if kind == "float" and len(values) >= 3 and distinct[-1] <= 1:
-        return 1.0 if (abs(values * 255 - np.rint(values * 255)) < 1e-3).all() else None
+        steps = np.rint(values * 255)  # odd ones alone are the upper half of -1 to 1
+        return 1.0 if (abs(values * 255 - steps) < 1e-3).all() and not (steps % 2).all() else None
     for step, white in _WIDENINGS:
         enough = len(values) * math.log2(step) >= 16 and distinct[-1] <= white
         if enough and (abs(values - step * np.rint(values / step)) <= 0.5).all():
@@ -114,7 +115,7 @@ def _is_conventional(value_range: Range) -> bool:
 
 
 class RangesNeeded(Exception):
-    """Raised by a deep picture that is met before the job's sample has been looked at."""
+    """Raised by a deep picture whose kind has no range yet. Its argument is the picture's Evidence."""
 
 
 class RangeConflict(ImageError):
@@ -145,35 +146,48 @@ class ValueRanges:
     """By kind, the conventional whites that those pictures suited one by one."""
     query: bool = False
     sampled: bool = False
+    is_final: bool = False
+    """Whether no range may be added, because several ranks must agree. A new kind of picture then gets its own."""
+    is_trusted: bool = False
+    """Whether the pictures are known to be in the index's range, however dark or bright they are."""
 
-    def with_sample(self, sample: Iterable[Evidence], known_files: bool = False) -> "ValueRanges":
+    def with_sample(self, sample: Iterable[Evidence], met: Iterable[Evidence], is_trusted: bool) -> "ValueRanges":
         """Take in a sample of the job's pictures. Raises RangeConflict if they are not in the index's range.
 
-        `known_files` says that the pictures are the index's own, which need no check.
+        Pictures that were `met` stand in for the kinds that the sample lacks.
         """
         by_kind: dict[str, list[Evidence]] = {}
         for one in sample:
             by_kind.setdefault(one.kind, []).append(one)
+        by_kind = {one.kind: [one] for one in met} | by_kind
         found, whites = dict(self.found), dict(self.whites)
-        for kind, pictures in by_kind.items() if not (self.rule or self.stated) else ():
-            if kind in found:
+        for kind, pictures in by_kind.items() if self.stated in (None, self.rule) else ():
+            is_known = kind in whites if self.rule else kind in found
+            if is_known and not self.stated:
                 doubtful = [one for one in pictures if not self._converts(one) and one.low < one.high]
-                if doubtful and not known_files and not self._fits(_pooled(doubtful)):
-                    raise RangeConflict.of(_pooled(doubtful), found[kind])
+                if doubtful and not (is_trusted or self.sampled or self._fits(_pooled(doubtful))):
+                    raise RangeConflict.of(_pooled(doubtful), self.rule or found[kind])
             elif not self.query:
-                found[kind] = _pooled(pictures).own_range()
-                whites[kind] = sorted({one.white for one in pictures if one.white and one.low < one.high})
-        return replace(self, found=found, whites=whites, sampled=True)
+                found |= {} if self.rule else {kind: _pooled(pictures).own_range()}
+                seen = {one.white for one in pictures if one.white and one.low < one.high}
+                whites[kind] = sorted({*seen, *whites.get(kind, ())})
+        return replace(self, found=found, whites=whites, sampled=True, is_trusted=is_trusted)
 
     def _converts(self, seen: Evidence) -> bool:
         """Whether a picture shows its range beyond doubt, and the index's range is as conventional."""
-        known = self.found[seen.kind]
-        return bool(seen.widened_to and seen.is_certain) and seen.kind in self.whites and _is_conventional(known)
+        known = self.found.get(seen.kind)
+        return (
+            known is not None
+            and bool(seen.widened_to and seen.is_certain)
+            and seen.kind in self.whites
+            and _is_conventional(known)
+        )
 
     def _fits(self, seen: Evidence) -> bool:
-        low, high = known = self.found[seen.kind]
+        low, high = known = self.rule or self.found[seen.kind]
         if not _is_conventional(known):
-            if seen.white == 1 and low < 0:  # values from 0 to 1, in an index of standardised pictures
+            is_unit = seen.white == 1 and seen.low >= 0 and (seen.widened_to or 1 not in self.whites.get(seen.kind, ()))
+            if is_unit and low < 0:  # values from 0 to 1, in an index of standardised pictures
                 return False
             return 2 * low - high <= seen.low <= high and low <= seen.high <= 2 * high - low
         if seen.kind == "float" and seen.high <= high / 64:  # standardised values, in an index of gray levels
@@ -188,9 +202,10 @@ class ValueRanges:
             given = self.rule
             black, white = given if given and 1 < given[1] <= opaque else (0.0, opaque)
             return Encoding(black, white, opaque if raster.alpha else None), raster.no_data
-        if not (self.sampled or self.rule or self.stated):
-            raise RangesNeeded
         seen = evidence_of(raster)
+        may_add_kind = not (self.rule or self.query or self.is_final) and raster.kind not in self.found
+        if seen and self.stated in (None, self.rule) and (not self.sampled or (may_add_kind and not self.stated)):
+            raise RangesNeeded(seen)
         black, white = self.stated or self._range_of(seen, raster.kind)
         opaque = 65535.0 if str(raster.pixels.dtype).endswith(("uint16", "u2")) and white < 65535 else white
         if raster.alpha and opaque > white and float(to_numpy(_alpha_grid(raster)).max()) <= white:
@@ -205,21 +220,38 @@ class ValueRanges:
             return known or (0.0, 1.0)
         if known is None:
             own = seen.own_range()
-            is_clear = seen.widened_to or seen.is_certain or own in ((0, 1), (0, 255), *self.found.values())
+            has_dark_pictures = any(255 in whites for whites in self.whites.values())
+            plain = [(0, 1), *self.found.values()] + [(0, 255)] * (not has_dark_pictures)
+            is_clear = seen.widened_to or seen.is_certain or own in plain or self.is_trusted
             if self.query and not is_clear and seen.low < seen.high:
                 raise RangeConflict.of(seen, next(iter(self.found.values()), (0, 255)))
             return own
-        if not self.rule and self._converts(seen):
+        if self._converts(seen):
             return seen.own_range()
         low, high = known
-        far_outside = seen.high > high + _GROSSLY * (high - low) or seen.low < low - _GROSSLY * (high - low)
+        margin = _GROSSLY[kind] * (high - low)
+        # Among dark integer pictures, such as the empty wells of a plate, a few may be very much brighter.
+        may_be_bright = kind == "integer" and (
+            self.is_trusted or not self.query or seen.white in self.whites.get(kind, ())
+        )
+        far_outside = not may_be_bright and (seen.high > high + margin or seen.low < low - margin)
         far_inside = kind == "float" and seen.white == 1 and seen.low < seen.high and high - low >= 128
         other_depth = (
             self.query and not self.rule and seen.widened_to and _is_conventional(known) and not self._fits(seen)
         )
-        if far_outside or far_inside or other_depth:
+        if far_outside or far_inside or (other_depth and not self.is_trusted):
             raise RangeConflict.of(seen, known)
         return known
+
+
+def is_one_scale(batch: Array, encoding: Encoding) -> bool:
+    """Whether every picture of a deep batch (B, H, W, C) is so plainly in its range that none needs a look alone."""
+    xp, width = array_module(batch), encoding.white - encoding.black
+    if xp is not np and not batch.is_floating_point():
+        batch = batch.double()  # torch cannot compare its wide unsigned types
+    tops, least = to_numpy(xp.amax(batch, (1, 2, 3))), float(batch.min())
+    is_inside = encoding.black - width / 2 <= least and tops.max() <= encoding.white + width
+    return bool(is_inside and (width < 128 or tops.min() > _OVERSHOOT))
 
 
 def _alpha_grid(raster: Raster) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from gpuret.ingest.listing import Listing
 from gpuret.ingest.opening import range_evidence
 from gpuret.ingest.parcels import Parcel
-from gpuret.ingest.ranges import SAMPLE_SIZE, ValueRanges
+from gpuret.ingest.ranges import SAMPLE_SIZE, Evidence, ValueRanges
 from gpuret.ingest.reading import Host, ReadPlan, read_run
 from gpuret.ingest.workers import Crash, Order, Pool
 from gpuret.runtime.errors import ImageError
@@ -43,7 +43,7 @@ class Reader:
         self._arrived: deque[Parcel] = deque()
         self._listed: list[Listing] = []
         self._crashes: Counter[int] = Counter()
-        self._needs_ranges = False
+        self._needs_ranges: list[Evidence] = []
         self._run_length = 1
         self.count = 0
         """The pictures listed so far."""
@@ -106,7 +106,9 @@ class Reader:
                 files.append((source, self.plan.rules))
         for order in self.calls(range_evidence, files):
             evidence += (order and order.result) or []
-        self.plan = replace(self.plan, ranges=self.plan.ranges.with_sample(evidence, self.are_indexed))
+        self.plan = replace(
+            self.plan, ranges=self.plan.ranges.with_sample(evidence, self._needs_ranges, self.are_indexed)
+        )
         return self.plan.ranges
 
     def parcels(self, listings: Iterable[Listing], list_ahead: bool = True) -> Iterator[Parcel]:
@@ -123,7 +125,7 @@ class Reader:
                 while not self.is_listed and sum(len(one) for one in self._waiting if one.lent) < SAMPLE_SIZE:
                     self._list_more(listings)
                 self.settle_ranges([*self._listed, *(one for one in self._waiting if one.lent)])
-                self._needs_ranges = False
+                self._needs_ranges = []
             has_room = not self._needs_ranges and (not self._pool or self._pool.has_room)
             lists = not (self.is_listed or self._needs_ranges) and (
                 (not self._waiting and has_room) or (list_ahead and not any(one.lent for one in self._waiting))
@@ -175,7 +177,7 @@ class Reader:
         run, done = self._next_run(_LONGEST_RUN), 0
         for parcel in read_run(run, self.plan, self._host):
             done += len(parcel.finished)
-            self._needs_ranges = parcel.needs_ranges
+            self._needs_ranges += filter(None, [parcel.needs_ranges])
             yield parcel
         if done < len(run):
             self._waiting.appendleft(run[done:])
@@ -195,7 +197,7 @@ class Reader:
                 self._recover(order, answer)
             elif answer:
                 self._arrived.append(answer)
-                self._needs_ranges |= answer.needs_ranges
+                self._needs_ranges += filter(None, [answer.needs_ranges])
                 run, plan, _ = order.arguments
                 order.pixel_count += answer.pixel_count
                 if answer.is_last and order.reported:

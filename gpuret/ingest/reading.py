@@ -14,7 +14,7 @@ from gpuret.ingest.missing import might_be_missing
 from gpuret.ingest.opening import Source, open_source, reason_for
 from gpuret.ingest.parcels import Allocate, Packer, Parcel
 from gpuret.ingest.pixels import Encoding
-from gpuret.ingest.ranges import RangesNeeded, ValueRanges
+from gpuret.ingest.ranges import Evidence, RangesNeeded, ValueRanges, is_one_scale
 from gpuret.ingest.raster import Raster, array_raster, pick_bands
 from gpuret.ingest.rules import Box, Rules
 from gpuret.ingest.shrinking import shrink
@@ -66,7 +66,7 @@ def read_run(run: Listing, plan: ReadPlan, host: Host, enough_pixels: float = ma
     reasons: list[str | None] = [None] * len(run)
     reported = done = pixels_read = 0
 
-    def parcel(is_last: bool = False, needs_ranges: bool = False) -> Parcel:
+    def parcel(is_last: bool = False, needs_ranges: Evidence | None = None) -> Parcel:
         nonlocal reported, pixels_read
         part, reported = slice(reported, done), done
         facts["stamp"][part], facts["digest"][part] = stamps[part], digests[part]
@@ -103,8 +103,8 @@ def read_run(run: Listing, plan: ReadPlan, host: Host, enough_pixels: float = ma
                         packer.add(numbers[done], *found)
                     if left_out:
                         facts["left_out"][done] = left_out
-        except RangesNeeded:
-            yield parcel(is_last=True, needs_ranges=True)
+        except RangesNeeded as needed:
+            yield parcel(is_last=True, needs_ranges=needed.args[0])
             return
         except Exception as error:
             reason = reason_for(error)
@@ -150,15 +150,16 @@ def _page_pieces(page: Opened, plan: ReadPlan) -> Iterator[tuple[Piece | None, t
     encoding, no_data = plan.ranges.encoding(raster)
     if no_data != raster.no_data:
         raster = replace(raster, no_data=no_data)
+    is_batch = len(raster.pixels.shape) == 4 and raster.pixels.shape[0] > 1
+    if is_batch and raster.may_have_gaps:
+        whole = raster.region(slice(None), slice(None))
+        if not is_one_scale(whole, encoding) or might_be_missing(whole, encoding, no_data):
+            raise ImageError("some pictures of this batch must be read alone")
     if (shrunk := rules.shrunk_size(*size)) != size:
         raster, encoding = shrink(raster, encoding, *shrunk), Encoding()
     if plan.box:
         raster = _cropped(raster, plan.box, size)
-    check = raster.may_have_gaps
-    if check and len(raster.pixels.shape) == 4 and raster.pixels.shape[0] > 1:
-        if might_be_missing(raster.region(slice(None), slice(None)), encoding, raster.no_data):
-            raise ImageError("a batch with missing pixels is read a picture at a time")
-        check = False
+    check = raster.may_have_gaps and not is_batch
     for piece in cut(raster, encoding, rules, plan.min_side, plan.ranges.query, plan.parcel_pixels):
         for part in without_gaps(piece, raster.no_data) if check else (piece,):
             yield part, size

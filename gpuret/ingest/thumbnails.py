@@ -65,9 +65,9 @@ class ThumbnailSource:
                 if decoded != view.page:
                     decoded, raster = view.page, pick_bands(pages[view.page].decode(), self.rules.bands)
                     try:
-                        encoding, no_data = replace(self.ranges, sampled=True).encoding(raster)
+                        encoding, no_data = replace(self.ranges, sampled=True, is_final=True).encoding(raster)
                     except RangeConflict:  # it was read under a range of its own
-                        encoding, no_data = ValueRanges(sampled=True).encoding(raster)
+                        encoding, no_data = ValueRanges(sampled=True, is_final=True).encoding(raster)
                 box = (
                     self.rules.box_on_disk(view.box, *raster.pixels.shape[-3:-1])
                     if view.box and view.is_tile

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from gpuret.ingest.rules import Range, Rules
 from gpuret.ingest.sources import Naming, list_images
 from gpuret.jobs.chunks import Chunk, SkipReporter
 from gpuret.jobs.extraction import Extraction
-from gpuret.jobs.selection import Selection, reattach
+from gpuret.jobs.selection import Reattacher, Selection
 from gpuret.methods import Method, check_registered
 from gpuret.methods.base import Calibrated
 from gpuret.report.outputs import check_outside_indexes
@@ -32,6 +31,7 @@ from gpuret.store.rows import Change, RowTable
 from gpuret.store.settings import Settings, given_values
 
 _LONGEST_LOT = 2048
+_QUICK_TABLE_ROWS = 1 << 20  # a smaller row table is written after every job, so that it names every shard's rows
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Adding:
         self._collection, self._strict, self._folder, self._table = collection, strict, folder, collection.table
         ranges = collection.value_ranges(value_range and Rules(value_range=value_range).value_range)
         self._extraction = Extraction(settings.method, settings.rules, ranges, resources, workers)
-        self.lister = Lister(collection.roots, self._extraction.reader, partial(reattach, collection))
+        self.lister = Lister(collection.roots, self._extraction.reader, Reattacher(collection))
         self.selection = Selection(collection, folder)
         self._reporter = SkipReporter(self.lister, strict)
 
@@ -96,7 +96,13 @@ class Adding:
         names = self._table.names
         naming = Naming(keys) if self._folder else Naming(keys, len(names), lambda wanted: names.find(wanted) >= 0)
         banded = bool(self._collection.settings.rules.bands)
-        return map(self.selection, list_images(images, self.lister, naming, banded, in_order=False))
+        selection, is_resumed = self.selection, bool(self._folder) and self._collection.manifest.ranges_checked
+        for listing in list_images(images, self.lister, naming, banded, in_order=False):
+            todo = selection(listing)
+            # A few new files in an indexed source are no sample of their own, and may all be dark.
+            are_few = 10 * selection.new <= selection.unchanged
+            self._extraction.reader.are_indexed = is_resumed or are_few or bool(self._collection.damaged)
+            yield todo
 
     def run(self, listings: Iterable[Listing], team: Team | None = None) -> None:
         """Read and record. The ranks of a `team` share the first rank's listings."""
@@ -112,7 +118,7 @@ class Adding:
 
         def plan() -> tuple[list[Listing], ValueRanges, Any]:
             todo = [listing for listing in listings if len(listing)]
-            ranges = reader.settle_ranges(todo)
+            ranges = replace(reader.settle_ranges(todo), is_final=True)
             if todo:
                 self._note_ranges()
                 collection.commit_manifest()
@@ -122,7 +128,7 @@ class Adding:
         if not team.is_first:
             collection.manifest, collection.roots = manifest, Roots(manifest.sources)
             self.lister.roots = collection.roots
-            reader.plan = replace(reader.plan, ranges=ranges)
+        reader.plan = replace(reader.plan, ranges=ranges)
         total = sum(map(len, todo))
         step = max(1, min(_LONGEST_LOT, total // (32 * team.size)))
         # A compressed archive is shared only if there are too few to go round.
@@ -137,6 +143,7 @@ class Adding:
     def _note_ranges(self) -> None:
         ranges, manifest = self._extraction.reader.plan.ranges, self._collection.manifest
         manifest.ranges, manifest.whites = ranges.found, ranges.whites
+        manifest.ranges_checked |= bool(self._folder and ranges.sampled)
         manifest.has_stated_ranges |= ranges.stated not in (None, ranges.rule)
 
     def _record(self, chunk: Chunk) -> None:
@@ -225,16 +232,25 @@ def index_into(
         if not len(after.table) and not len(table):
             raise nothing_indexable(after.skipped_paths())
         indexed, restamped = _count_files(after, earlier_shards, table)
-        _finish(folder, after, collection, resources, prune)
+        _finish(
+            folder,
+            after,
+            collection,
+            resources,
+            prune,
+            sum(shard.rows or 0 for shard in after.manifest.shards[earlier_shards:]),
+        )
         unchanged, left_out = job.selection.unchanged + restamped, int(after.table.files["left_out"].sum())
         passed_over = dict(job.lister.passed_over.most_common())
         return Summary(len(after.table), indexed, unchanged, after.skipped_paths(), pruned, left_out, passed_over)
 
 
-def _finish(folder: Folder, stored: Collection, job: Collection, resources: Resources, prune: bool) -> None:
+def _finish(
+    folder: Folder, stored: Collection, job: Collection, resources: Resources, prune: bool, fresh_rows: int
+) -> None:
     """Calibrate, store the row table and leave out damaged files. If there is nothing new, nothing is written."""
     manifest, before = stored.manifest, stored.described()
-    stored.settings, stored.roots, manifest.unfinished = job.settings, job.roots, False
+    stored.settings, stored.roots, manifest.unfinished, manifest.ranges_checked = job.settings, job.roots, False, False
     stored.damaged |= job.damaged
     table, lost = stored.table, stored.files_in_damaged_shards()
     names = table.names.strings(lost)
@@ -243,13 +259,19 @@ def _finish(folder: Folder, stored: Collection, job: Collection, resources: Reso
             f"a damaged shard of {folder.path} also held {len(names):,} other pictures, such as {names[0]!r}; "
             "index their sources too, or give --prune to go on without them"
         )
+    epoch_rows = len(table.rows_of(np.flatnonzero(table.files["place"] >= job.first_place)))
+    if (unnamed := stored.unlisted_rows - max(epoch_rows, fresh_rows)) > 0 and not prune:
+        raise StoreError(
+            f"a damaged shard of {folder.path} also held {unnamed:,} rows whose names are lost; "
+            "index their sources too, or give --prune to go on without them"
+        )
     reasons: dict[str, str | None] = dict.fromkeys(names, "its features were lost with a damaged shard; index it again")
     stored.record(Change(RowTable.empty(table.tiled), table.slots[table.rows_of(lost)], reasons))
     for name in sorted(stored.damaged):
         log.warning("%s was damaged or missing, and is being replaced", folder.path / name)
     lacks_calibration = isinstance(stored.settings.method, Calibrated) and not stored.projection
     if stored.described() != before or stored.damaged or lacks_calibration:
-        stored.write(folder, device=resources.device)
+        stored.write(folder, device=resources.device, with_table=len(table) < _QUICK_TABLE_ROWS)
 
 
 def _count_files(after: Collection, earlier_shards: int, earlier: RowTable) -> tuple[int, int]:
@@ -268,8 +290,7 @@ def _open_or_start(folder: Folder, values: dict[str, Any]) -> Collection:
         return collection
     collection = Collection.open(folder, folder.manifest(), salvage=True)
     stored = collection.settings
-    if not stored.rules.value_range:  # a range is then that of this job's pictures alone
-        values = {name: value for name, value in values.items() if name != "value_range"}
+    values = {name: value for name, value in values.items() if name != "value_range"}  # it is this job's alone
     inherited = (
         stored.values() if values.get("method", stored.method.name) == stored.method.name else vars(stored.rules)
     )

@@ -3,7 +3,8 @@
 import os
 import posixpath
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -40,6 +41,11 @@ class Selection:
         self.listed = self.unchanged = 0
         self.mended: list[str] = []
         """Names of skipped files that turn out to be indexed as they are."""
+
+    @property
+    def new(self) -> int:
+        """The pictures listed so far that are neither unchanged nor were skipped before."""
+        return self.listed - self.unchanged - len(self._skips_seen)
 
     def __call__(self, listing: Listing) -> Listing:
         """The pictures to read, with their places and with what the index knows of them."""
@@ -131,11 +137,14 @@ class _Absence:
         holders = {parent for folder in folders_with_pictures for parent in (folder, *_parents(folder))}
         # A source in which nothing was found is not pruned.
         self._scopes = {prefix: deep for prefix, deep in lister.scopes.items() if prefix in holders}
+        self._empty_scopes = lister.scopes.keys() - holders
         self._is_reachable = cache(self._reachable)
 
     def __call__(self, name: str) -> bool:
         folder = posixpath.dirname(name)
         if not _is_within(name, self._scopes, self._lister) or not self._is_reachable(folder):
+            return False
+        if not self._empty_scopes.isdisjoint(_parents(name)):
             return False
         if not self._lister.whole_archives.isdisjoint(_parents(name)):
             return True
@@ -183,22 +192,37 @@ def _object_digest(source: object) -> int:
         return 0
 
 
-def reattach(collection: Collection, folder: str) -> None:
-    """Recognise a source that has moved or been renamed: its files have left their old place, and are in `folder`."""
-    roots, table = collection.roots, collection.table
-    if not os.path.isdir(folder) or roots.prefix(folder) is not None or not len(table.names):
-        return
-    for label, files in _samples_by_source(collection).items():
-        paths = [name[len(label) + 1 :] for name in table.names.strings(np.array(files))]
-        if any(source_at(os.path.join(roots.places[label], path)) for path in paths):
-            continue
-        sources = (source_at(os.path.join(folder, path)) for path in paths)
-        digests = table.files["digest"][files].tolist()
-        matches = [digest in file_digests(source) for source, digest in zip(sources, digests) if source]
-        if 2 * sum(matches) > max(len(matches), len(paths) / 2):
-            log.info("source %s has moved to %s", label, folder)
-            roots.point(label, folder)
+class Reattacher:
+    """Recognises sources that have moved or been renamed: their files have left the old place, and are elsewhere."""
+
+    def __init__(self, collection: Collection) -> None:
+        self._collection = collection
+
+    @cached_property
+    def _lost(self) -> dict[str, list[tuple[str, int]]]:
+        """For each source whose files are not where they were, some of their paths within it and their digests."""
+        roots, table, lost = self._collection.roots, self._collection.table, {}
+        for label, files in _samples_by_source(self._collection).items():
+            paths = [name[len(label) + 1 :] for name in table.names.strings(np.array(files))]
+            if not any(source_at(os.path.join(roots.places[label], path)) for path in paths):
+                lost[label] = list(zip(paths, table.files["digest"][files].tolist()))
+        return lost
+
+    def __call__(self, folder: str) -> None:
+        """Point lost sources at a folder that a job names, at a folder above it, or at one directly in it."""
+        roots = self._collection.roots
+        if not (os.path.isdir(folder) and len(self._collection.table) and roots.prefix(folder) is None and self._lost):
             return
+        real = Path(os.path.realpath(folder))
+        for label, sample in list(self._lost.items()):
+            for place in map(str, (real, real / os.path.basename(roots.places[label]), *real.parents)):
+                found = [(source_at(os.path.join(place, path)), digest) for path, digest in sample]
+                matches = [digest in file_digests(source) for source, digest in found if source]
+                if 2 * sum(matches) > max(len(matches), len(sample) / 2) and roots.prefix(place) is None:
+                    log.info("source %s has moved to %s", label, place)
+                    roots.point(label, place)
+                    del self._lost[label]
+                    break
 
 
 def _samples_by_source(collection: Collection) -> dict[str, list[int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -42,6 +43,8 @@ class Collection:
         """For a calibrated method, once `calibrate` has been called."""
         self.damaged: frozenset[str] = frozenset()
         """The names of the folder's files that are known to be damaged."""
+        self.unlisted_rows = 0
+        """Rows of damaged shards of which not even the names are known."""
         self._state = Change(RowTable.empty(bool(settings.rules.tile)))
         self._unapplied: list[Change] = []
         self._segments: list[Segment] = []
@@ -72,13 +75,13 @@ class Collection:
             self.note_damage(blob)
 
         try:
-            self._state = replay(folder, manifest, self.settings.rules.tile, on_damage)
+            self._state, self.unlisted_rows = replay(folder, manifest, self.settings.rules.tile, on_damage)
         except DamageError as error:
             if not manifest.table:
                 raise
             on_damage(manifest.table, error)
             manifest.table = None
-            self._state = replay(folder, manifest, self.settings.rules.tile, on_damage)
+            self._state, self.unlisted_rows = replay(folder, manifest, self.settings.rules.tile, on_damage)
         for shard in manifest.shards:
             self._add_segment(_segment(folder, shard, on_damage))
         method, stored = self.settings.method, manifest.calibration
@@ -118,7 +121,7 @@ class Collection:
         manifest = msgspec.structs.replace(self.manifest, sources=dict(self.roots.places), shards=[], table=None)
         projection = self.projection and (self.projection.tensors, self.projection.rows)
         batches = [(rows, {name: x.clone() for name, x in features.items()}) for rows, features in self.batches()]
-        return _unpickled, (self.settings, manifest, batches, self.skipped, projection)
+        return _unpickled, (self.settings, manifest, batches, self.skipped, projection, self._revisions)
 
     def _summed(self) -> Change:
         self._state, self._unapplied = apply_changes(self._state, self._unapplied), []
@@ -190,8 +193,11 @@ class Collection:
         """The live rows' features, with their checksums verified. Call `calibrate` first."""
         if not len(self.table):
             return FeatureTable([])
-        segments = self.projection.segments if self.projection else self._segments
-        return FeatureTable(_coalesced(segments), self.table.slots)
+        if self.projection:
+            self.projection = replace(self.projection, segments=tuple(_coalesced(self.projection.segments)))
+        else:
+            self._segments = _coalesced(self._segments)
+        return FeatureTable(self.projection.segments if self.projection else self._segments, self.table.slots)
 
     def batches(self) -> Iterator[tuple[RowTable, Features]]:
         """Whole files with what is stored for them, a shard's worth at a time. Slots count from 0 in each."""
@@ -234,11 +240,18 @@ class Collection:
         return msgspec.structs.replace(self.manifest, sources=dict(self.roots.places), settings=self.settings.values())
 
     def write(
-        self, folder: Folder, *, overwrite: bool = False, whole: bool = False, device: torch.device = _CPU
+        self,
+        folder: Folder,
+        *,
+        overwrite: bool = False,
+        whole: bool = False,
+        with_table: bool = False,
+        device: torch.device = _CPU,
     ) -> None:
         """Store the collection in a folder that is held for `writing`.
 
-        Only the unsaved changes are written if the folder holds the rest, unless `whole`.
+        Only the unsaved changes are written if the folder holds the rest, unless `whole`. The row table is written
+        if `with_table`, and otherwise when it has fallen far behind.
         Raises StoreError if that would replace anything but this collection's own earlier state, unless `overwrite`.
         """
         check_registered(self.settings.method)
@@ -258,7 +271,7 @@ class Collection:
         after.calibrate(device)
         after.projection = after.projection and after.projection.written(folder)
         after.manifest.calibration = after.projection.stored if after.projection else None
-        if after._needs_table():
+        if with_table or after._needs_table():
             after.manifest.table = Table(*folder.write_table(after._summed()), len(after.manifest.shards))
         after.manifest = after.described()
         only_compacts = whole and holds_the_rest and not self._unsaved and not self.damaged
@@ -321,12 +334,13 @@ def _unpickled(
     batches: list[tuple[RowTable, Features]],
     skipped: dict[str, str | None],
     projection: tuple[Features, int] | None,
+    revisions: frozenset[str],
 ) -> Collection:
     self, churn = Collection(settings, manifest), manifest.churn
     for rows, features in batches:
         self.record(Change(rows), features)
     self.record(Change(RowTable.empty(bool(settings.rules.tile)), skipped=skipped))
-    manifest.churn = churn
+    manifest.churn, self._revisions = churn, revisions
     if projection and isinstance(settings.method, Calibrated):
         self.projection = Projection(settings.method, *projection)
     return self

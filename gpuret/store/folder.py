@@ -154,7 +154,10 @@ class Folder:
 
     def _sweep(self) -> None:
         with self.committing():
-            named = {blob.file for blob in self.manifest().blobs()} if self.exists() else set()
+            blobs = self.manifest().blobs() if self.exists() else []
+            named = {blob.file for blob in blobs}
+            if any(isinstance(blob, Shard) and blob.rows is None for blob in blobs):
+                named = set(os.listdir(self.path))  # a format 1 manifest also names a calibration, which is not read
             for name in sorted(os.listdir(self.path), key=_BEGUN.__eq__):
                 if name.endswith(TEMPORARY) or (re.match(SHARD_NAME, name) and name not in named):
                     with suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is mapped

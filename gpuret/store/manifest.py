@@ -75,6 +75,7 @@ class Manifest(Struct, forbid_unknown_fields=True):
     ranges: dict[str, Range] = {}
     whites: dict[str, list[float]] = {}
     has_stated_ranges: bool = False
+    ranges_checked: bool = False
     sources: dict[str, str] = {}
     identity: str = field(default_factory=token)
     revision: str = field(default_factory=token)
