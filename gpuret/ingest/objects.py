@@ -208,7 +208,7 @@ def _from_array(value: Array, banded: bool, lent: bool, leading_axis: bool | Non
     if value.is_complex() if is_tensor else value.dtype.kind not in "biuf":
         return Single(ImageError(f"has type {value.dtype}, and pixels are real numbers"), 0, lent)
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan) if value.mask.any() else value.data
+        value = np.where(value.mask, np.float32("nan"), value.data) if value.mask.any() else value.data
     if leading_axis is None:
         leading_axis = value.ndim == 4 or (not is_tensor and not banded and _is_gray_batch(value))
     each = shape[leading_axis:]
