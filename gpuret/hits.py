@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpuret.report.gallery import gallery
 from gpuret.report.outputs import check_output, output_file
+from gpuret.report.page import save_page
 from gpuret.report.tables import write_csv
 from gpuret.report.views import Shown
 from gpuret.runtime.errors import require
@@ -97,7 +98,7 @@ class Hits:
         as_csv = graph_format(path) == ".csv"
         with output_file(path, text=as_csv) as file:
             if as_csv:
-                write_csv(file, *self.table())  # type: ignore[arg-type]
+                write_csv(file, *self.table())
                 return
             tensors = {"indices": self.indices, "distances": self.distances, "indptr": self.indptr}
             arrays = {name: value.cpu().numpy() for name, value in tensors.items() if value is not None}
@@ -117,9 +118,7 @@ class Hits:
     def save_html(self, path: PathLike) -> None:
         """Write that page."""
         check_output(path)
-        page = self.to_html()
-        with output_file(path) as file:
-            file.write(page.encode(errors="backslashreplace"))
+        save_page(path, self.to_html())
 
     def _repr_html_(self) -> str:
         return self.to_html(NOTEBOOK_QUERIES, page=False)

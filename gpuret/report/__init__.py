@@ -1,1 +1,1 @@
-"""Results as pictures: the gallery of hits, and plots."""
+"""Results as files and pictures: tables, pages of thumbnails, and plots."""

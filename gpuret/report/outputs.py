@@ -1,6 +1,7 @@
 """Where a result may be written: over an earlier result, but never over an input or into an index."""
 
 import os
+import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,14 +14,24 @@ from gpuret.runtime.errors import StoreError
 from gpuret.runtime.files import PathLike, atomic, check_writable
 from gpuret.store.manifest import FORMAT
 
-OWN_HEADERS = ("query,rank,key,distance",)
+OWN_HEADERS = (
+    "query,rank,key,distance",
+    "group,action,key,reason,similarity",
+    "query,rank,picture,left,top,width,height,distance",
+    "key,label,confidence,given_label,doubt",
+    "rank,key,score,left,top,width,height",
+    "key,cluster,typicality_rank",
+)
 """The first line of each kind of table that gpuret writes. None may be one that a user's own list could have."""
+OWN_RECORDS = (*OWN_HEADERS, "query,hits", "query,regions", "group,keep", "group,files")
+"""The first fields of each kind of record in the JSON lists that gpuret writes."""
 PLOT_MARK = "gpuret plot"
 """In the metadata of each plot, which is otherwise a picture like any other."""
 
 # Pages, vector plots and settings, which are never pictures or lists to gpuret.
 _DOCUMENT_STARTS = (b"<!doctype", b"<html", b"<?xml", b"<svg", b"%pdf", b"%!ps", b"%% creator: matplotlib")
 _PEEK_BYTES = 1 << 12
+_JSON_STRING = re.compile(rb'"((?:[^"\\]|\\.)*)"(:?)')
 
 
 def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
@@ -82,6 +93,9 @@ def _foreign_kind(path: Path) -> str | None:
 
 def _is_own_text(head: bytes) -> bool:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if text[:1] == b"[":
+        fields = b",".join(string for string, colon in _JSON_STRING.findall(text) if colon).decode(errors="replace")
+        return text.split() == [b"[", b"]"] or f"{fields},".startswith(tuple(f"{own}," for own in OWN_RECORDS))
     first_line = text.partition(b"\n")[0].rstrip().decode(errors="replace")
     is_json = text[1:].lstrip().startswith((b'"', b"}"))  # a list may begin with a name such as {GUID}.png
     return first_line in OWN_HEADERS or (is_json if text[:1] == b"{" else text.lower().startswith(_DOCUMENT_STARTS))
