@@ -1,6 +1,7 @@
 """The page of a search: each query beside its hits."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,7 +18,7 @@ def gallery(
     """The first queries, of which query i has the `hits` and `distances` from `bounds[i]` to `bounds[i + 1]`."""
 
     def sections() -> Iterator[Section]:
-        for query, (start, stop) in enumerate(zip(bounds, bounds[1:])):
+        for query, (start, stop) in enumerate(pairwise(bounds)):
             notes = (f"{rank} · distance {value:.3g}" for rank, value in enumerate(distances[start:stop], 1))
             text = "No hits." if start == stop else ""
             yield Section("", cards(rows, hits[start:stop], notes), stop - start, text, Card(queries, query, "Query"))
