@@ -1,0 +1,112 @@
+"""Pixels -> the small square of luminance, without borders, by which copies are recognised."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from gpuret.methods.base import Extractor
+from gpuret.runtime.tensors import Features, as_slice, join, spans
+
+SIDE = 64
+_TRIM_SIDE = 128  # pictures of all shapes are squashed to this, and then trimmed together
+_FLAT_RANGE = 1.5  # gray levels
+_BORDER_TOLERANCE = 3.0  # gray levels, which compression adds to a border
+_LEAST_CONTENT = 8  # lines that trimming must leave
+
+
+class Thumbnails(Extractor):
+    """Gives these features for B pictures:
+
+    - `thumbnail` (B, SIDE, SIDE) uint8: the luminance within the borders, squashed and stretched to full contrast;
+    - `content` (B,): the share of the picture's area that the thumbnail shows;
+    - `filled` (B,): the share of the thumbnail that is not the blank corners left by a rotation;
+    - `colour` (B,) int32: 0xRRGGBB if the picture is of one flat colour, and otherwise -1.
+    """
+
+    cpu_batch_pixels = 1 << 21
+
+    @property
+    def min_side(self) -> int:
+        return 1
+
+    def extract(self, pixels: Tensor) -> Features:
+        return self.extract_mixed([pixels])
+
+    def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
+        # Tiny pictures grow when they are squashed, so a batch is taken in parts of about its own size.
+        pixel_count = sum(stack[:, :, 0].numel() for stack in stacks)
+        most = max(16, 4 * pixel_count // _TRIM_SIDE**2)
+        parts = [stack[as_slice(span), 0] for stack in stacks for span in spans(len(stack), most)]
+        if sum(map(len, parts)) <= most:
+            return _describe(join([_squashed(part) for part in parts]))
+        return join([_describe(_squashed(part)) for part in parts])
+
+
+def _squashed(pixels: Tensor) -> Features:
+    """RGB (B, 3, H, W) -> `gray` (B, _TRIM_SIDE, _TRIM_SIDE), and the `low` and `high` (B, 3) of some pixels."""
+    gray = (0.299 * pixels[:, :1]).add_(pixels[:, 1:2], alpha=0.587).add_(pixels[:, 2:], alpha=0.114)
+    gray = interpolate(gray, (_TRIM_SIDE, _TRIM_SIDE), mode="bilinear", antialias=True)
+    step = 1 + min(pixels.shape[2:]) // 16
+    sample = pixels[:, :, ::step, ::step].flatten(2)
+    return {"gray": gray[:, 0], "low": sample.amin(2), "high": sample.amax(2)}
+
+
+def _describe(squashed: Features) -> Features:
+    gray, low, high = squashed["gray"], squashed["low"], squashed["high"]
+    spread = gray.amax((1, 2)) - gray.amin((1, 2))
+    is_flat = torch.maximum(spread, (high - low).amax(1)) <= _FLAT_RANGE
+    red, green, blue = ((low + high) / 2).round().int().unbind(1)
+
+    tolerance = (spread / 40).clamp(max=_BORDER_TOLERANCE)[:, None]
+    rows = columns = torch.ones_like(gray[:, 0])
+    for _ in range(2):  # a border may surround another, or a plain background
+        rows = _without_border(gray, rows, columns, tolerance)
+        columns = _without_border(gray.mT, columns, rows, tolerance)
+    thumbnail = _resampling(rows) @ gray @ _resampling(columns).mT
+
+    darkest, brightest = thumbnail.amin((1, 2), keepdim=True), thumbnail.amax((1, 2), keepdim=True)
+    stretched = (thumbnail - darkest) * (255 / (brightest - darkest).clamp(min=_FLAT_RANGE))
+    return {
+        "thumbnail": stretched.round_().to(torch.uint8),
+        "content": rows.mean(1) * columns.mean(1),
+        "filled": 1 - _blank_corners(thumbnail),
+        "colour": torch.where(is_flat, red << 16 | green << 8 | blue, -1),
+    }
+
+
+def _without_border(gray: Tensor, rows: Tensor, columns: Tensor, tolerance: Tensor) -> Tensor:
+    """Of the `rows` (B, S) that are 1, clear those at each end that have one flat colour within `columns` (B, S)."""
+    weights = (columns / columns.sum(1, keepdim=True))[:, None]
+    means = (gray * weights).sum(2)
+    deviations = (gray - means[:, :, None]).square_().mul_(weights).sum(2).sqrt_()
+
+    def after_border(rows: Tensor, means: Tensor, deviations: Tensor) -> Tensor:
+        colour = means.gather(1, rows.argmax(1, keepdim=True))
+        differs = (deviations + (means - colour).abs() > tolerance) * rows
+        return (differs.cumsum(1) > 0) * rows
+
+    kept = after_border(rows, means, deviations) * after_border(rows.flip(1), means.flip(1), deviations.flip(1)).flip(1)
+    # The row beside a border is blended with it.
+    is_cleared = rows - kept
+    kept[:, 1:] *= 1 - is_cleared[:, :-1]
+    kept[:, :-1] *= 1 - is_cleared[:, 1:]
+    return torch.where(kept.sum(1, keepdim=True) >= _LEAST_CONTENT, kept, rows)
+
+
+def _resampling(lines: Tensor) -> Tensor:
+    """The triangle filters (B, SIDE, S) that resample the run of `lines` (B, S) that are 1."""
+    first, step = lines.argmax(1)[:, None, None], lines.sum(1)[:, None, None] / SIDE
+    positions = torch.arange(_TRIM_SIDE, device=lines.device) + 0.5
+    centres = first + step * positions[:SIDE, None]
+    weights = (positions - centres).abs_().div_(-step.clamp(min=1)).add_(1).clamp_(min=0).mul_(lines[:, None])
+    return weights.div_(weights.sum(2, keepdim=True))
+
+
+def _blank_corners(thumbnail: Tensor) -> Tensor:
+    """The share (B,) of pixels with the colour of the corners, if all four agree and the share is a rotation's."""
+    corners = thumbnail[:, :: SIDE - 1, :: SIDE - 1].flatten(1)
+    agree = corners.amax(1) - corners.amin(1) < 3 * _BORDER_TOLERANCE
+    share = ((thumbnail - corners.mean(1)[:, None, None]).abs_() < 3 * _BORDER_TOLERANCE).float().mean((1, 2))
+    return (1.3 * share).clamp(max=0.3) * agree  # the blurred edge of a corner is blank too
