@@ -50,7 +50,9 @@ def resize(image: Image.Image, random: Random) -> Image.Image:
 
 def encode(image: Image.Image, random: Random) -> Image.Image:
     """As JPEG or WebP of quality 30-95."""
-    image.save(buffer := io.BytesIO(), "JPEG" if random.random() < 0.75 else "WEBP", quality=int(random.integers(30, 96)))
+    image.save(
+        buffer := io.BytesIO(), "JPEG" if random.random() < 0.75 else "WEBP", quality=int(random.integers(30, 96))
+    )
     return Image.open(buffer).convert("RGB")
 
 

@@ -1,5 +1,6 @@
 """Candidate pairs -> those that are copies. Thumbnails are aligned from coarse to fine, and their detail compared."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -9,13 +10,16 @@ from torch.nn.functional import grid_sample, pad
 
 from gpuret.runtime.device import Resources
 from gpuret.runtime.progress import progress
+from gpuret.runtime.tensors import as_slice, spans
 from gpuret.tasks.duplicate_candidates import Pairs
 from gpuret.tasks.duplicate_thumbnails import SIDE
 
-LEAST_SIMILARITY = 0.85
+LEAST_SIMILARITY = 0.9
 _LEAST_OF_SMALLER, _LEAST_OF_LARGER = 0.75, 0.4  # the shares of two copies that they must have in common
+_FINEST_BLUR = 0.8  # in pixels of a thumbnail
+_MARGIN = 5  # pixels that may hold what is left of a border, or the corners of a rotation
 _NOISE = 1.0  # in levels of a thumbnail: weaker detail is not amplified
-_ENOUGH_DETAIL = 0.25
+_ENOUGH_DETAIL = 0.25  # the mean square of evened detail, which is near 1 where a picture has some
 _PAIR_BYTES = 32 * 4 * SIDE**2
 _CPU_PIXELS = 1 << 18
 
@@ -27,38 +31,54 @@ class _Level(NamedTuple):
     """Pairs that fall short of this go no further."""
 
 
-_LEVELS = (_Level(16, 3, 0.7), _Level(32, 4, 0.6))
+_LEVELS = (_Level(16, 3, 0.65), _Level(32, 3, 0.6), _Level(48, 2, 0.6))
 
 
-def verify(thumbnails: Tensor, pairs: Pairs, resources: Resources) -> tuple[Pairs, Tensor]:
-    """The pairs that are copies, with exact warps, and their similarities (P,). All tensors are on the CPU."""
+def verify(thumbnails: Tensor, sides: Tensor, pairs: Pairs, resources: Resources) -> tuple[Pairs, Tensor]:
+    """The pairs that are copies, with exact warps, and their similarities (P,). All tensors are on the CPU.
 
-    def in_batches(pairs: Pairs, level: _Level | None) -> tuple[Pairs, Tensor]:
-        size, device = resources.count("block", _PAIR_BYTES), resources.device
+    `thumbnails` is (N, SIDE, SIDE), and `sides` (N,) holds each picture's shorter side in pixels.
+    """
+    device = resources.device
+
+    def batches(pairs: Pairs, side: int) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        size = resources.count("block", _PAIR_BYTES)
         if device.type == "cpu":
-            size = min(size, _CPU_PIXELS // (level.side if level else SIDE) ** 2)
-        warps, scores = torch.empty_like(pairs.warps), torch.empty(len(pairs.first))
-        with progress("aligning" if level else "comparing", len(scores), "pairs") as bar:
-            for start in range(0, len(scores), size):
-                part = slice(start, start + size)
+            size = min(size, _CPU_PIXELS // side**2)
+        with progress("comparing", len(pairs.first), "pairs") as bar:
+            for part in map(as_slice, spans(len(pairs.first), size)):
                 first, second = (thumbnails.index_select(0, which[part]).to(device).float() for which in pairs[:2])
-                warp = pairs.warps[part].to(device)
-                warps[part], scores[part] = _align(first, second, warp, level) if level else _compare(first, second, warp)
-                bar.update(len(warp))
-        passed = scores >= (level.least_correlation if level else LEAST_SIMILARITY)
-        return pairs._replace(warps=warps).take(passed), scores[passed]
+                yield part, first, second, pairs.warps[part].to(device)
+                bar.update(len(first))
 
+    scores = torch.empty(len(pairs.first))
     for level in _LEVELS:
-        pairs, _ = in_batches(pairs, level)
-    return in_batches(pairs, None)
+        warps = torch.empty_like(pairs.warps)
+        for part, first, second, rough in batches(pairs, level.side):
+            warps[part], scores[part] = _align(first, second, rough, level)
+        pairs = pairs._replace(warps=warps).take(scores[: len(warps)] >= level.least_correlation)
+
+    # A copy that is smaller than a thumbnail has lost detail, which is then left out of its original too.
+    both_sides = torch.stack([sides[pairs.first], sides[pairs.second]]).clamp(max=SIDE)
+    blurs = _FINEST_BLUR * (both_sides.amax(0) / both_sides.amin(0)).clamp(max=2.5)
+    scores = scores[: len(blurs)]
+    for part, first, second, warps in batches(pairs, SIDE):
+        scores[part] = _similarity(first, second, warps, blurs[part].to(device))
+    passed = scores >= LEAST_SIMILARITY
+    return pairs.take(passed), scores[passed]
+
+
+def _gaussians(side: int, source_side: int, sigmas: Tensor) -> Tensor:
+    """The matrices (P, side, source_side) that resample, and blur by `sigmas` (P,) of their output's pixels."""
+    targets, sources = (torch.arange(count, device=sigmas.device) + 0.5 for count in (side, source_side))
+    squares = ((sources * side / source_side - targets[:, None]) / sigmas[:, None, None]).square_()
+    weights = torch.exp(-0.5 * squares.clamp(max=16)) * (squares < 16)  # subnormal weights would slow a CPU
+    return weights / weights.sum(2, keepdim=True)
 
 
 @cache
 def _gaussian(side: int, source_side: int, sigma: float, device: torch.device) -> Tensor:
-    """The matrix (side, source_side) that blurs by `sigma` of its output's pixels, and resamples."""
-    offsets = (torch.arange(source_side) + 0.5) * side / source_side - (torch.arange(side)[:, None] + 0.5)
-    weights = torch.exp(-0.5 * (offsets / sigma) ** 2) * (offsets.abs() < 4 * sigma)
-    return (weights / weights.sum(1, keepdim=True)).to(device)
+    return _gaussians(side, source_side, torch.tensor([sigma], device=device))[0]
 
 
 def _blurred(images: Tensor, sigma: float, side: int | None = None) -> Tensor:
@@ -97,7 +117,10 @@ def _align(first: Tensor, second: Tensor, warps: Tensor, level: _Level) -> tuple
 
     def band(images: Tensor, size: int, scale: float) -> Tensor:
         small = _blurred(images, 0.6 * scale, size)
-        return _even_contrast(small - _blurred(small, 1.5 * scale), 2.5 * scale)
+        # Filtering each axis in turn removes upright and level stripes, which would align at any of their periods.
+        blur = _gaussian(size, size, 2.0 * scale, images.device)
+        small = small - blur @ small
+        return _even_contrast(small - small @ blur.T, 2.5 * scale)
 
     # The first picture is the one that is cropped and resampled, so it is kept at a finer resolution.
     moving, fixed = band(first, side * 3 // 2, 1.3), band(second, side, 1.0)
@@ -125,20 +148,20 @@ def _gauss_newton_step(warped: Tensor, fixed: Tensor, inside: Tensor) -> Tensor:
     return torch.eye(3, device=device) + pad(step, (0, 0, 0, 1))
 
 
-def _compare(first: Tensor, second: Tensor, warps: Tensor) -> tuple[Tensor, Tensor]:
-    """The warps as they are, and the similarities (P,) of the aligned thumbnails (P, SIDE, SIDE).
+def _similarity(first: Tensor, second: Tensor, warps: Tensor, blurs: Tensor) -> Tensor:
+    """The similarities (P,) of aligned thumbnails (P, SIDE, SIDE) after `blurs` (P,), or 0 if they share too little.
 
     Similarity is the correlation of second differences in the direction in which they agree least, because the
     stripes of a weave or the lines of a page agree in one direction without being copies.
     """
     warped, inside = _warped(first, warps, SIDE, "bicubic")
-    both = _blurred(torch.stack([warped, second]), 0.8)
-    margin = 3  # the edges hold what is left of borders
+    blur = _gaussians(SIDE, SIDE, blurs)
+    both = torch.stack([blur @ images @ blur.mT for images in (warped, second)])
 
     def shifted(down: int, across: int) -> Tensor:
-        return both[..., margin + down : SIDE - margin + down, margin + across : SIDE - margin + across]
+        return both[..., _MARGIN + down : SIDE - _MARGIN + down, _MARGIN + across : SIDE - _MARGIN + across]
 
-    mask = (_blurred(inside, 1.0) > 0.98)[:, margin:-margin, margin:-margin]
+    mask = (_blurred(inside, _MARGIN / 2) > 0.98)[:, _MARGIN:-_MARGIN, _MARGIN:-_MARGIN]
     twice, correlations, amounts = 2 * shifted(0, 0), [], []
     for down, across in ((0, 1), (1, 0), (1, 1), (1, -1)):
         detail = _even_contrast((shifted(down, across) + shifted(-down, -across)).sub_(twice).mul_(mask), 3.0)
@@ -150,7 +173,5 @@ def _compare(first: Tensor, second: Tensor, warps: Tensor) -> tuple[Tensor, Tens
 
     of_second = inside.mean((1, 2))
     of_first = of_second * (warps[:, 0, 0] * warps[:, 1, 1] - warps[:, 0, 1] * warps[:, 1, 0]).abs()
-    overlap = (torch.maximum(of_first, of_second) >= _LEAST_OF_SMALLER) & (
-        torch.minimum(of_first, of_second) >= _LEAST_OF_LARGER
-    )
-    return warps, similarity * overlap
+    of_smaller, of_larger = torch.maximum(of_first, of_second), torch.minimum(of_first, of_second)
+    return similarity * (of_smaller >= _LEAST_OF_SMALLER) * (of_larger >= _LEAST_OF_LARGER)

@@ -22,7 +22,8 @@ class Thumbnails(Extractor):
     - `thumbnail` (B, SIDE, SIDE) uint8: the luminance within the borders, squashed and stretched to full contrast;
     - `content` (B,): the share of the picture's area that the thumbnail shows;
     - `filled` (B,): the share of the thumbnail that is not the blank corners left by a rotation;
-    - `colour` (B,) int32: 0xRRGGBB if the picture is of one flat colour, and otherwise -1.
+    - `colour` (B,) int32: the mean colour of some pixels, as 0xRRGGBB;
+    - `is_flat` (B,): whether the whole picture has that colour.
     """
 
     cpu_batch_pixels = 1 << 21
@@ -45,19 +46,19 @@ class Thumbnails(Extractor):
 
 
 def _squashed(pixels: Tensor) -> Features:
-    """RGB (B, 3, H, W) -> `gray` (B, _TRIM_SIDE, _TRIM_SIDE), and the `low` and `high` (B, 3) of some pixels."""
+    """RGB (B, 3, H, W) -> `gray` (B, _TRIM_SIDE, _TRIM_SIDE), and the `mean` and `range` (B, 3) of some pixels."""
     gray = (0.299 * pixels[:, :1]).add_(pixels[:, 1:2], alpha=0.587).add_(pixels[:, 2:], alpha=0.114)
     gray = interpolate(gray, (_TRIM_SIDE, _TRIM_SIDE), mode="bilinear", antialias=True)
     step = 1 + min(pixels.shape[2:]) // 16
     sample = pixels[:, :, ::step, ::step].flatten(2)
-    return {"gray": gray[:, 0], "low": sample.amin(2), "high": sample.amax(2)}
+    return {"gray": gray[:, 0], "mean": sample.mean(2), "range": sample.amax(2) - sample.amin(2)}
 
 
 def _describe(squashed: Features) -> Features:
-    gray, low, high = squashed["gray"], squashed["low"], squashed["high"]
+    gray = squashed["gray"]
     spread = gray.amax((1, 2)) - gray.amin((1, 2))
-    is_flat = torch.maximum(spread, (high - low).amax(1)) <= _FLAT_RANGE
-    red, green, blue = ((low + high) / 2).round().int().unbind(1)
+    is_flat = torch.maximum(spread, squashed["range"].amax(1)) <= _FLAT_RANGE
+    red, green, blue = squashed["mean"].round().clamp(0, 255).int().unbind(1)
 
     tolerance = (spread / 40).clamp(max=_BORDER_TOLERANCE)[:, None]
     rows = columns = torch.ones_like(gray[:, 0])
@@ -72,7 +73,8 @@ def _describe(squashed: Features) -> Features:
         "thumbnail": stretched.round_().to(torch.uint8),
         "content": rows.mean(1) * columns.mean(1),
         "filled": 1 - _blank_corners(thumbnail),
-        "colour": torch.where(is_flat, red << 16 | green << 8 | blue, -1),
+        "colour": red << 16 | green << 8 | blue,
+        "is_flat": is_flat,
     }
 
 
