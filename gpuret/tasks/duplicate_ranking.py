@@ -55,7 +55,8 @@ class Ranker:
 
     def __init__(self, pictures: Pictures) -> None:
         self._pictures, self._is_against = pictures, pictures.is_against.tolist()
-        content, self._filled = pictures.features["content"], pictures.features["filled"].tolist()
+        self._filled = pictures.features["filled"].tolist()
+        content = pictures.features["content"] * pictures.features["filled"]
         self._content, self._pixels = content.tolist(), (pictures.sizes.prod(1) * content).tolist()
 
     def ranks(self, areas: dict[int, float]) -> dict[int, Rank]:

@@ -13,6 +13,8 @@ SIDE = 64
 _TRIM_SIDE = 128  # pictures of all shapes are squashed to this, and then trimmed together
 _FLAT_RANGE = 1.5  # gray levels
 _BORDER_TOLERANCE = 3.0  # gray levels, which compression adds to a border
+_BLURRED_CORNERS = 0.06  # the share of a thumbnail that the blurred edges of blank corners take
+_MOST_BLANK = 0.2  # a larger share is a plain background
 _LEAST_CONTENT = 8  # lines that trimming must leave
 
 
@@ -80,13 +82,16 @@ def _describe(squashed: Features) -> Features:
 
 def _without_border(gray: Tensor, rows: Tensor, columns: Tensor, tolerance: Tensor) -> Tensor:
     """Of the `rows` (B, S) that are 1, clear those at each end that have one flat colour within `columns` (B, S)."""
-    weights = (columns / columns.sum(1, keepdim=True))[:, None]
+    inner = columns * columns.roll(1, 1) * columns.roll(-1, 1)
+    weights = (inner / inner.sum(1, keepdim=True))[:, None]
     means = (gray * weights).sum(2)
     deviations = (gray - means[:, :, None]).square_().mul_(weights).sum(2).sqrt_()
 
     def after_border(rows: Tensor, means: Tensor, deviations: Tensor) -> Tensor:
-        colour = means.gather(1, rows.argmax(1, keepdim=True))
-        differs = (deviations + (means - colour).abs() > tolerance) * rows
+        # The first row may still be blended with an outer border, so the second speaks for it.
+        first = rows.argmax(1, keepdim=True)
+        differs = (deviations + (means - means.gather(1, first + 1)).abs() > tolerance) * rows
+        differs.scatter_(1, first, differs.gather(1, first + 1))
         return (differs.cumsum(1) > 0) * rows
 
     kept = after_border(rows, means, deviations) * after_border(rows.flip(1), means.flip(1), deviations.flip(1)).flip(1)
@@ -107,8 +112,11 @@ def _resampling(lines: Tensor) -> Tensor:
 
 
 def _blank_corners(thumbnail: Tensor) -> Tensor:
-    """The share (B,) of pixels with the colour of the corners, if all four agree and the share is a rotation's."""
+    """The share (B,) of each thumbnail that a rotation has filled with black or white."""
     corners = thumbnail[:, :: SIDE - 1, :: SIDE - 1].flatten(1)
-    agree = corners.amax(1) - corners.amin(1) < 3 * _BORDER_TOLERANCE
-    share = ((thumbnail - corners.mean(1)[:, None, None]).abs_() < 3 * _BORDER_TOLERANCE).float().mean((1, 2))
-    return (1.3 * share).clamp(max=0.3) * agree  # the blurred edge of a corner is blank too
+    colour = corners.median(1, keepdim=True).values
+    is_blank = ((thumbnail - colour[:, None]).abs_() < 2 * _BORDER_TOLERANCE).float()
+    share, inner_share = is_blank.mean((1, 2)), is_blank[:, 8:-8, 8:-8].mean((1, 2))
+    agree = ((corners - colour).abs() < 4 * _BORDER_TOLERANCE).sum(1) >= 3
+    is_fill = (colour[:, 0] - 127.5).abs() > 127.5 - 2 * _BORDER_TOLERANCE
+    return (share + _BLURRED_CORNERS) * (agree & is_fill & (inner_share < share) & (share < _MOST_BLANK))
