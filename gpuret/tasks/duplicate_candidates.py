@@ -22,17 +22,17 @@ from gpuret.search.engine import Engine, Request
 from gpuret.tasks.duplicate_thumbnails import SIDE
 
 CANDIDATES = 4  # for each picture
-PICTURES_A_CELL = 600
-_MOST_CELLS = 256
-_FILINGS = 12  # of each whole thumbnail
-_LEAST_COSINE = 0.6
+PICTURES_A_CELL = 64  # at least
+_FILINGS = 8  # of each whole thumbnail
+_LEAST_COSINE = 0.7
 _FREQUENCIES = 8
 _LENGTH = _FREQUENCIES**2
 # The centre and half-length of a crop along one axis, which runs from -1 to 1. The views are all pairs of these.
 _CROPS = [(0.0, 1.0), (-0.1, 0.9), (0.1, 0.9), (0.0, 0.83), (-0.21, 0.78), (-0.08, 0.77), (0.08, 0.77), (0.21, 0.78)]
 _VIEWS = len(_CROPS) ** 2
 _VIEW_BYTES = 4 * _LENGTH * 4  # with its temporaries
-_CPU_STEP = 1 << 13  # views whose temporaries stay near a CPU's cache
+_CPU_BLOCK = 1 << 13  # pictures whose views are held at once
+_CPU_STEP = 1 << 11  # views whose temporaries stay near a CPU's cache
 
 
 class Pairs(NamedTuple):
@@ -62,7 +62,7 @@ class Views:
         means = (window * cosines).sum(2, keepdim=True) / window.sum(2, keepdim=True)
         basis = window * (cosines - means * (frequencies[:, None] > 0))
         self._basis = (basis / halves).flatten(0, 1).to(device)
-        self._weights = torch.hypot(frequencies[:, None].float(), frequencies.float()).flatten().to(device)
+        self._weights = torch.hypot(frequencies[:, None].float(), frequencies.float()).pow(0.6).flatten().to(device)
 
         crops = torch.eye(3).repeat(len(_CROPS), len(_CROPS), 1, 1)
         crops[:, :, 0, 0], crops[:, :, 0, 2] = halves.view(1, -1), centres.view(1, -1)
@@ -106,33 +106,43 @@ class CandidateSearch:
 
     def __init__(self, thumbnails: Tensor, among: Tensor, resources: Resources) -> None:
         self._thumbnails, self._resources, self._views = thumbnails, resources, Views(resources.device)
-        self._cells = max(1, min(_MOST_CELLS, len(among) // PICTURES_A_CELL))
-        self._step = resources.count("block", _VIEW_BYTES + 32 * self._cells)
+        # With this many cells, finding a view's cell costs about as much as searching it.
+        self._cells = max(1, min(math.isqrt(len(among)), len(among) // PICTURES_A_CELL))
+        self._step = resources.count("block", _VIEW_BYTES + 48 * self._cells)
         if resources.device.type == "cpu":
             self._step = min(self._step, _CPU_STEP)
         parts = among.split(max(1, self._step // _VIEWS))
         self._among = among.to(resources.device)
         self._wholes = torch.cat([self._views.describe(thumbnails[part], whole_only=True) for part in parts])
         self._probes = self._learn_probes()
-        filings = min(_FILINGS, len(self._probes))
-        filed = torch.cat([(part @ self._probes.T).topk(filings).indices for part in self._wholes.split(self._step)])
-        self._filed = [(places // filings, turns) for places, turns in self._by_cell(filed.flatten())]
+        filed = torch.cat([(part @ self._probes.T).topk(_FILINGS).indices for part in self._wholes.split(self._step)])
+        self._filed = [(places // _FILINGS, turns) for places, turns in self._by_cell(filed.flatten())]
 
     def pairs(self, queries: Tensor) -> Pairs:
         """The best few candidates for each of the pictures numbered `queries` (Q,), on the CPU."""
-        found = []
+        found, size = [], self._resources.count("prepared rows", _VIEWS * _VIEW_BYTES)
+        if self._resources.device.type == "cpu":
+            size = min(size, _CPU_BLOCK)
         with progress("searching", len(queries), "images") as bar:
-            for block in queries.split(self._resources.count("prepared rows", _VIEWS * _VIEW_BYTES)):
+            for block in queries.split(size):
                 found.append([column.cpu() for column in self._pairs_of(block)])
                 bar.update(len(block))
         return Pairs(*map(torch.cat, zip(*found)))
 
     def _nearest_probes(self, vectors: Tensor, probes: Tensor) -> Tensor:
-        return torch.cat([(part @ probes.T).max(1).indices for part in vectors.split(self._step)])
+        """For each of the vectors (M, D), the row of `probes` with the largest product."""
+        found = []
+        for part in vectors.split(self._step):
+            # Finding where a maximum lies is slow on a CPU, so the cell is found first, and then the orientation.
+            products = (probes @ part.T).view(-1, 8, len(part))
+            cells = products.amax(1).max(0).indices
+            turns = products.gather(0, cells.expand(1, 8, -1))[0].max(0).indices
+            found.append(8 * cells + turns)
+        return torch.cat(found)
 
     def _learn_probes(self) -> Tensor:
         """Spherical k-means on an even sample, with each vector in the orientation that suits its centroid."""
-        sample = self._wholes[:: max(1, len(self._wholes) // (100 * self._cells))]
+        sample = self._wholes[:: max(1, len(self._wholes) // (50 * self._cells))]
         centroids = sample[:: len(sample) // self._cells][: self._cells]
         for _ in range(5):
             nearest = self._nearest_probes(sample, self._views.probes(centroids))
