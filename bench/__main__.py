@@ -3,6 +3,8 @@
 import argparse
 import logging
 import os
+import sys
+import traceback
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +20,10 @@ SUITES = {
     "papers": "both papers' tables, curves and other claims",
     "signature": "the signature against DINOv2-small and ResNet-50 (needs the networks extra)",
     "scale": "shortlists, ranks, peak memory, and a million rows",
+    "ingest": "the way from files to rows, beside a plain pool of decoders",
+    "gpu": "the GPU figures in under eight minutes",
+    "tasks": "how well and how quickly locate, classify, outliers and cluster answer",
+    "duplicates": "finding edited copies, beside pHash and DINOv2-small",
 }
 DEFAULT = ["copula", "operations"]
 
@@ -33,21 +39,33 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--data", default=os.environ.get("GPURET_DATA"), help="default: $GPURET_DATA")
     parser.add_argument("-o", "--output", type=Path, help="default: bench/results/DEVICE")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of measures that can vary (1)")
     args = parser.parse_args()
     wanted = [name.partition(".") for name in args.suites]
     if not args.data or any(suite not in SUITES for suite, _, _ in wanted):
         parser.error(f"set GPURET_DATA (see docs/performance.md), and choose suites from {', '.join(SUITES)}")
     device = Resources.choose(args.device).device
     name = torch.cuda.get_device_name(device).lower().replace(" ", "-") if device.type == "cuda" else "cpu"
-    run = Run(device, Path(args.data).resolve(), args.output or Path(__file__).parent / "results" / name)
+    run = Run(
+        device, Path(args.data).resolve(), args.output or Path(__file__).parent / "results" / name, scale=args.scale
+    )
     run.output.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", "pkg_resources")
     logging.getLogger("gpuret").setLevel(logging.ERROR)
+    failed = []
     for suite, _, only in wanted:
         for measure in import_module(f"bench.{suite}").MEASURES:
             if only in ("", measure.__name__):
-                measure(run)
-                run.write(suite, measure.__name__)
+                try:
+                    measure(run)
+                except Exception:
+                    traceback.print_exc()
+                    failed.append(f"{suite}.{measure.__name__}")
+                    run.rows.clear()
+                else:
+                    run.write(suite, measure.__name__)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 main()

@@ -60,6 +60,7 @@ class Run:
     device: torch.device
     data: Path
     output: Path
+    scale: float = 1.0
     rows: list[dict[str, Any]] = field(default_factory=list)
 
     def record(self, what: str, **figures: Any) -> None:

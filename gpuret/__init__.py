@@ -18,6 +18,10 @@ _HOMES = {
     "labels_for": "evaluation.labels",
     "tune": "evaluation.tuning",
     "diagnose": "evaluation.diagnosis",
+    "locate": "tasks.locate",
+    "classify": "tasks.classify",
+    "outliers": "tasks.outliers",
+    "cluster": "tasks.cluster",
     "heat_map": "report.plots",
     "launched_team": "runtime.ranks",
 } | dict.fromkeys(
@@ -39,6 +43,10 @@ if TYPE_CHECKING:
     from gpuret.methods import *  # noqa: F403
     from gpuret.report.plots import heat_map as heat_map
     from gpuret.runtime.ranks import launched_team as launched_team
+    from gpuret.tasks.classify import classify as classify
+    from gpuret.tasks.cluster import cluster as cluster
+    from gpuret.tasks.locate import locate as locate
+    from gpuret.tasks.outliers import outliers as outliers
 
 
 def __getattr__(name: str) -> Any:

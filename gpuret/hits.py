@@ -94,7 +94,11 @@ class Hits:
         return ["query", "rank", "key", "distance"], rows
 
     def save(self, path: PathLike) -> None:
-        """Write FILE.npz (`indices`, `distances`, `keys`, and `indptr` for a radius) or FILE.csv."""
+        """Write FILE.csv or FILE.npz.
+
+        The arrays are `indices`, `distances` and `keys`, with `indptr` for a radius, and `queries` unless these are
+        the rows themselves.
+        """
         as_csv = graph_format(path) == ".csv"
         with output_file(path, text=as_csv) as file:
             if as_csv:
@@ -102,6 +106,8 @@ class Hits:
                 return
             tensors = {"indices": self.indices, "distances": self.distances, "indptr": self.indptr}
             arrays = {name: value.cpu().numpy() for name, value in tensors.items() if value is not None}
+            if not self.leaves_self_out:
+                arrays["queries"] = np.array(self.queries, dtype=str)
             np.savez(file, keys=np.array(list(self.shown_rows.keys), dtype=str), **arrays)  # type: ignore[arg-type]
 
     def quantiles(self, shares: tuple[float, ...] = (0.01, 0.1, 0.5, 0.9, 0.99)) -> dict[str, dict[float, float]]:

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from gpuret.hits import Hits, graph_format
 from gpuret.ingest.objects import Images
-from gpuret.ingest.rules import Range
+from gpuret.ingest.rules import Box, Range
 from gpuret.jobs import outputs
 from gpuret.jobs.indexing import Adding, nothing_indexable
 from gpuret.jobs.merging import merge
-from gpuret.jobs.queries import describe_queries
 from gpuret.jobs.snapshot import Snapshot
 from gpuret.jobs.upkeep import drop_keys
 from gpuret.methods import Method
@@ -263,6 +262,7 @@ class Index:
         queries: Images,
         k: int | None = None,
         *,
+        box: Box | None = None,
         radius: float | None = None,
         shortlist: int | None = None,
         rerank: str | None = None,
@@ -271,6 +271,7 @@ class Index:
     ) -> Hits:
         """The k nearest rows (16 by default) for each of Q queries, or all within `radius`.
 
+        `box` is the part of each query to use: (left, top, width, height) in its upright pixels.
         Against a tiled index, a larger query is cut into tiles and is as near as the nearest of them.
         `shortlist` scores only that many candidates exactly, and `rerank` may be "diffusion".
         Raises ImageError for a query that cannot be used.
@@ -279,7 +280,7 @@ class Index:
         for query in queries if isinstance(queries, list | tuple) else [queries]:
             is_key = isinstance(query, str) and not os.path.lexists(query) and now.keys.find([query])[0] >= 0
             require(not is_key, f"{query} is a key and not a file; search for it with --key, or search_keys")
-        found = describe_queries(queries, now.collection, self._resources, value_range, workers=workers)
+        found = now.describe(queries, value_range, workers, box)
         with true_float32():
             return Hits(*now.engine.search(found.features, found.sizes, request), now.shown_queries(found), now.shown)
 
@@ -303,14 +304,19 @@ class Index:
         self,
         k: int | None = None,
         *,
+        other: "Index | None" = None,
         radius: float | None = None,
         shortlist: int | None = None,
         rerank: str | None = None,
     ) -> Hits:
-        """The neighbours of every row, itself left out. The matrix is never held."""
-        request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
+        """The neighbours of every row among the rest, or among an `other` index's rows. The matrix is never held.
+
+        Raises UsageError if the other index has another method.
+        """
+        request, (now, columns) = _knn_request(k, radius, shortlist, rerank), self._with(other)
         with true_float32():
-            return Hits(*now.engine.knn(request), now.shown, now.shown, leaves_self_out=True)
+            result = columns.engine.plan(columns.queries_from(now), request).complete()
+        return Hits(*result, now.shown, columns.shown, leaves_self_out=columns is now)
 
     def _with(self, other: "Index | None") -> tuple[Snapshot, Snapshot]:
         now = self.snapshot()
@@ -346,6 +352,7 @@ class Index:
         path: PathLike,
         k: int | None = None,
         *,
+        other: "Index | None" = None,
         radius: float | None = None,
         shortlist: int | None = None,
         rerank: str | None = None,
@@ -354,16 +361,16 @@ class Index:
         """`knn`, saved to FILE.npz or FILE.csv. An interrupted call resumes. Only a team's first rank gets hits."""
         graph_format(path)
         check_output(path)
-        request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
+        request, (now, columns) = _knn_request(k, radius, shortlist, rerank), self._with(other)
         hits = None
 
         def finish(result: Result) -> None:
             nonlocal hits
-            hits = Hits(*result, now.shown, now.shown, leaves_self_out=True)
+            hits = Hits(*result, now.shown, columns.shown, leaves_self_out=columns is now)
             hits.save(path)
 
         with true_float32():
-            outputs.write_knn(now.engine, request, Path(path), team or Team(), finish)
+            outputs.write_knn(columns.engine, request, Path(path), team or Team(), finish, columns.queries_from(now))
         return hits
 
     def export(self, path: PathLike) -> None:
@@ -373,3 +380,8 @@ class Index:
         arrays: dict[str, Any] = {name: value.cpu().numpy() for name, value in now.whole_features.items()}
         with output_file(path) as file:
             np.savez(file, keys=np.array(now.key_list, dtype=str), **arrays)
+
+
+def _knn_request(k: int | None, radius: float | None, shortlist: int | None, rerank: str | None) -> Request:
+    require(not isinstance(k, Index), "give the second index by name, as in knn(8, other=index)")
+    return Request.checked(k, radius, shortlist, rerank)

@@ -1,9 +1,11 @@
 """One function a command: arguments in, a call to the library, printing out."""
 
 import json
+import os
 import platform
 import time
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
@@ -11,8 +13,9 @@ from typing import Any
 
 import torch
 
+import gpuret
 from gpuret import __version__
-from gpuret.cli.printing import print_figures, print_hits, print_table, visible
+from gpuret.cli.printing import print_figures, print_hits, print_result, print_table, visible
 from gpuret.index import Index
 from gpuret.ingest.rules import Rules
 from gpuret.jobs import upkeep
@@ -25,6 +28,7 @@ from gpuret.runtime.progress import log, size_text
 from gpuret.runtime.ranks import launched_team
 from gpuret.search.matrix import matrix
 from gpuret.store.folder import Folder
+from gpuret.tasks.result import TaskResult, table_format
 
 
 def dispatch(args: Namespace) -> None:
@@ -70,6 +74,17 @@ def _request(args: Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in ("k", "radius", "shortlist", "rerank")}
 
 
+def _reading(args: Namespace) -> dict[str, Any]:
+    return {"value_range": args.value_range, "workers": args.workers}
+
+
+def _load_two(args: Namespace) -> tuple[Index, Index]:
+    """The index of the rows and that of the columns, which is the same one unless another is named."""
+    rows = _load(args)
+    is_other = args.other and os.path.realpath(args.other) != os.path.realpath(args.index)
+    return rows, Index.load(args.other, rows.device, args.memory) if is_other else rows
+
+
 def index(args: Namespace) -> None:
     began = time.monotonic()
     with launched_team() as team:
@@ -95,13 +110,14 @@ def _summary_text(done: Summary, args: Namespace) -> str:
 
 def search(args: Namespace) -> None:
     require(bool(args.queries) != bool(args.key), "give either pictures to search for, or --key")
+    require(not (args.key and args.box), "--box takes part of a picture, so it cannot be used with --key")
     if args.html:
         check_output(args.html, args.queries)
     loaded = _load(args)
     if args.key:
         hits = loaded.search_keys(args.key, **_request(args))
     else:
-        hits = loaded.search(args.queries, value_range=args.value_range, workers=args.workers, **_request(args))
+        hits = loaded.search(args.queries, box=args.box, **_reading(args), **_request(args))
     if args.html:
         hits.save_html(args.html)
     print_hits(hits, args.format)
@@ -109,8 +125,7 @@ def search(args: Namespace) -> None:
 
 def pairwise(args: Namespace) -> None:
     with launched_team() as team:
-        rows = _load(args)
-        columns = Index.load(args.other, rows.device, args.memory) if args.other else rows
+        rows, columns = _load_two(args)
         rows.write_pairwise(args.output, columns, team=team)
         keys = Path(args.output).with_suffix(".keys.json")
         log.info("%s: %s x %s distances, with their keys in %s", args.output, len(rows), len(columns), keys)
@@ -118,11 +133,50 @@ def pairwise(args: Namespace) -> None:
 
 def knn(args: Namespace) -> None:
     with launched_team() as team:
-        if (hits := _load(args).write_knn(args.output, **_request(args), team=team)) is not None:
+        rows, columns = _load_two(args)
+        if (hits := rows.write_knn(args.output, other=columns, **_request(args), team=team)) is not None:
             log.info("%s: %s neighbours of %s rows", args.output, f"{hits.indices.numel():,}", f"{len(hits):,}")
             for name, quantiles in hits.quantiles().items():
                 listed = ", ".join(f"{share:.0%} {value:.3g}" for share, value in quantiles.items())
                 log.info("distance quantiles, %s neighbours: %s", name, listed)
+
+
+def _run_task(args: Namespace, task: Callable[[], TaskResult], inputs: Sequence[str] = ()) -> None:
+    """Check the outputs, do the work, and write or print its result."""
+    if args.output:
+        kind = table_format(args.output)
+        require(args.format in (None, kind), f"--format {args.format} does not fit {args.output}; leave it out")
+    named = (args.output, args.html, getattr(args, "drop_list", None))
+    targets = [check_output(path, inputs) for path in named[:2] if path] + [
+        Path(path).resolve() for path in named[2:] if path
+    ]
+    require(len(set(targets)) == len(targets), "two outputs are the same file; give each a name of its own")
+    result = task()
+    if args.output:
+        result.save(args.output)
+    if args.html:
+        result.save_html(args.html)
+    if not args.output:
+        print_result(result, args.format or "table")
+    log.info("%s", result.summary())
+
+
+def locate(args: Namespace) -> None:
+    _run_task(args, lambda: gpuret.locate(_load(args), args.queries, args.box, args.k, **_reading(args)), args.queries)
+
+
+def classify(args: Namespace) -> None:
+    how = {"queries": args.queries or None, "unknown": not args.no_unknown, **_reading(args)}
+    _run_task(args, lambda: gpuret.classify(_load(args), args.labels, **how), [*args.queries, args.labels])
+
+
+def outliers(args: Namespace) -> None:
+    how = {"queries": args.queries or None, "k": args.k, **_reading(args)}
+    _run_task(args, lambda: gpuret.outliers(_load(args), **how), args.queries)
+
+
+def cluster(args: Namespace) -> None:
+    _run_task(args, lambda: gpuret.cluster(_load(args), args.n, resolution=args.resolution, seed=args.seed))
 
 
 def evaluate(args: Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from gpuret import __version__
@@ -42,6 +43,14 @@ def _bands(text: str) -> tuple[int, ...]:
         return tuple(map(int, text.split(",")))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 3,2,1") from None
+
+
+def _box(text: str) -> tuple[int, ...]:
+    try:
+        left, top, width, height = map(int, text.strip("[]()").split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not LEFT,TOP,WIDTH,HEIGHT, such as 40,80,128,128") from None
+    return left, top, width, height
 
 
 def _picture_rules(parser: argparse.ArgumentParser, tiles: bool = True) -> None:
@@ -95,6 +104,46 @@ def _labels(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument("--labels", required=required, metavar="source|folder|FILE.csv", help=what)
 
 
+def _query_box(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--box", type=_box, metavar="LEFT,TOP,WIDTH,HEIGHT", help="use only this part of each query")
+
+
+def _task_outputs(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("outputs").add_argument
+    add("--format", choices=["table", "csv", "json"], help="of what is printed (table); csv and json are complete")
+    add("-o", "--output", metavar="FILE.csv|FILE.json", help="write the result here instead of printing it")
+    add("--html", metavar="FILE", help="also write a page of pictures")
+
+
+def _task_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
+    sub = command("locate", "find the regions of an index's pictures where a texture occurs")
+    sub.add_argument("queries", nargs="+", metavar="QUERY")
+    _query_box(sub)
+    sub.add_argument("-k", type=int, default=5, help="the number of regions for each query (5)")
+    _query_rules(sub)
+    _task_outputs(sub)
+
+    sub = command("classify", "label new or unlabelled pictures, or if there are none, list the likely wrong labels")
+    sub.add_argument("queries", nargs="*", metavar="QUERY")
+    _labels(sub)
+    sub.add_argument("--no-unknown", action="store_true", help="give the nearest class even to what resembles nothing")
+    _query_rules(sub)
+    _task_outputs(sub)
+
+    sub = command("outliers", "rank an index's pictures, or new ones against it, from the oddest down")
+    sub.add_argument("queries", nargs="*", metavar="QUERY")
+    sub.add_argument("-k", type=int, default=10, help="the number of neighbours that a score averages over (10)")
+    _query_rules(sub)
+    _task_outputs(sub)
+
+    sub = command("cluster", "divide an index's rows into groups of like ones")
+    how_many = sub.add_mutually_exclusive_group().add_argument
+    how_many("-n", type=int, help="the number of clusters; by default it is found")
+    how_many("--resolution", type=float, metavar="R", help="below 1 finds fewer clusters, and above 1 more (1)")
+    sub.add_argument("--seed", type=int, default=0, help="of the order in which rows are visited (0)")
+    _task_outputs(sub)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="gpuret", description="Retrieve images by texture, on a GPU or a CPU.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"gpuret {__version__}")
@@ -128,6 +177,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub = command("search", "find the rows nearest to pictures or to keys")
     sub.add_argument("queries", nargs="*", metavar="QUERY")
     sub.add_argument("--key", action="append", help="search with a row of the index; may be repeated")
+    _query_box(sub)
     _neighbours(sub, required=False)
     _query_rules(sub)
     sub.add_argument("--format", choices=["table", "csv", "json"], default="table")
@@ -136,7 +186,11 @@ def make_parser() -> argparse.ArgumentParser:
     sub = command("pairwise", "write the matrix of all distances", output="FILE.npy")
     sub.add_argument("other", nargs="?", metavar="OTHER_INDEX")
 
-    _neighbours(command("knn", "write every row's nearest neighbours", output="FILE.npz|FILE.csv"), required=True)
+    sub = command("knn", "write every row's nearest neighbours", output="FILE.npz|FILE.csv")
+    sub.add_argument("other", nargs="?", metavar="OTHER_INDEX", help="look for them among this index's rows")
+    _neighbours(sub, required=True)
+
+    _task_commands(command)
 
     sub = command("evaluate", "score retrieval against labels")
     _labels(sub)

@@ -12,6 +12,7 @@ from gpuret.report.tables import write_csv
 if TYPE_CHECKING:
     from gpuret.evaluation.metrics import Figures
     from gpuret.hits import Hits
+    from gpuret.tasks.result import TaskResult
 
 
 def visible(text: object) -> str:
@@ -28,10 +29,31 @@ def print_table(rows: Iterable[Sequence[object]], align: str) -> None:
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip())
 
 
+def _keep_bytes_of_names() -> None:
+    """Make standard output like a file: a name that is not UTF-8 keeps its bytes."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+def print_result(result: "TaskResult", style: str = "table") -> None:
+    """Print all of a result as "csv" or "json", or its brief form as a "table" without the empty columns."""
+    if style != "table":
+        _keep_bytes_of_names()
+        result.write(sys.stdout, style)
+        return
+    header, rows = result.brief()
+    columns = [(name, cells) for name, *cells in zip(header, *rows) if any(cell is not None for cell in cells)]
+    align = "".join("<" if any(isinstance(cell, str) for cell in cells) else ">" for _, cells in columns)
+    print_table(zip(*([name, *map(_cell_text, cells)] for name, cells in columns)), align)
+
+
+def _cell_text(cell: object) -> object:
+    return "" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else cell
+
+
 def print_hits(hits: "Hits", style: str = "table") -> None:
     if style == "csv":
-        if isinstance(sys.stdout, io.TextIOWrapper):  # as in a file: a name that is not UTF-8 keeps its bytes
-            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+        _keep_bytes_of_names()
         write_csv(sys.stdout, *hits.table())
     elif style == "json":
         results = [{"query": q, "hits": [{"key": key, "distance": d} for key, d in found]} for q, found in hits]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -100,13 +101,29 @@ def describe(
     return Queries(table.with_slots(np.arange(len(table))), rows, shown, job.reader.plan.ranges, box)
 
 
+def checked_box(box: Any) -> Box:
+    """A user's box as four ints. Raises UsageError. Whether it fits a picture is seen when that is read."""
+    values = box.tolist() if hasattr(box, "tolist") else box
+    is_four = isinstance(values, list | tuple) and len(values) == 4
+    is_whole = is_four and all(isinstance(v, Integral) or (isinstance(v, float) and v.is_integer()) for v in values)
+    require(is_whole, f"box={box!r} must be four whole numbers: left, top, width and height")
+    left, top, width, height = map(int, values)
+    require(min(left, top) >= 0, f"the box {left},{top},{width},{height} starts outside the picture")
+    require(min(width, height) > 0, f"the box {left},{top},{width},{height} needs a width and a height of 1 or more")
+    return left, top, width, height
+
+
 def describe_queries(
-    images: Images, collection: Collection, resources: Resources, value_range: Any = None, **how: Any
+    images: Images, collection: Collection, resources: Resources, value_range: Any = None, box: Any = None, **how: Any
 ) -> Queries:
-    """Pictures by a collection's rules, in the space of its features. `how` is `workers` and `box`."""
+    """Pictures, or the same `box` of each, by a collection's rules and in the space of its features.
+
+    `how` may be `workers`.
+    """
     settings, projection = collection.settings, collection.projection
     ranges = collection.value_ranges(replace(settings.rules, value_range=value_range).value_range, query=True)
     how |= {
+        "box": None if box is None else checked_box(box),
         "roots": collection.roots,
         "indexed": None if collection.manifest.has_stated_ranges else collection.table.names,
     }

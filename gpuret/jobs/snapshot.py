@@ -6,8 +6,10 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from gpuret.ingest.objects import Images
+from gpuret.ingest.rules import Box, Range
 from gpuret.ingest.thumbnails import ThumbnailSource
-from gpuret.jobs.queries import Queries
+from gpuret.jobs.queries import Queries, describe_queries
 from gpuret.report.views import RowViews, Shown, WholeViews
 from gpuret.runtime.device import Resources
 from gpuret.runtime.errors import UsageError
@@ -74,6 +76,12 @@ class Snapshot:
         source = ThumbnailSource(self.collection.settings.rules, self.collection.value_ranges())
         return Shown(self.keys, RowViews(self.table, self.collection.roots), source)
 
+    def describe(
+        self, images: Images, value_range: Range | None, workers: int | None, box: Box | None = None
+    ) -> Queries:
+        """New pictures, or the same `box` of each, in the space of these rows. Raises ImageError."""
+        return describe_queries(images, self.collection, self.engine.resources, value_range, box, workers=workers)
+
     def shown_queries(self, queries: Queries) -> Shown:
         source = ThumbnailSource(self.collection.settings.rules, queries.ranges)
         return Shown(queries.names, WholeViews(queries.sources, queries.box), source)
@@ -88,6 +96,10 @@ class Snapshot:
         return _at_home(
             FeatureTable(projection.features(statistics, range(len(statistics)), resources.device)), resources
         )
+
+    def queries_from(self, rows: "Snapshot") -> FeatureTable | None:
+        """A snapshot's rows as the queries of this one's engine, to which None stands for its own rows."""
+        return None if rows is self else self.features_of(rows)
 
     def scorer_to(self, columns: "Snapshot") -> Scorer:
         """From these rows to those of a snapshot, which may be this one."""

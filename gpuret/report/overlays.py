@@ -29,7 +29,7 @@ class Outline(NamedTuple):
 class Overlay:
     """Marks on a picture. All boxes are in the pixels of the upright picture on disk."""
 
-    size: tuple[int, int]
+    size: tuple[int, int] = (1, 1)
     """The picture's height and width."""
     outlines: Sequence[Outline] = ()
     tiles: np.ndarray | None = None
@@ -43,7 +43,7 @@ class Overlay:
 
     def map(self) -> Image.Image | None:
         """The heat map or class map as a small, partly transparent picture."""
-        if self.tiles is None:
+        if self.tiles is None or (self.heat is None and self.classes is None):
             return None
         covered = self._sums(self.tiles, 1)
         if self.heat is not None:

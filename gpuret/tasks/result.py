@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
@@ -29,6 +30,10 @@ class TaskResult(ABC):
     @abstractmethod
     def report(self) -> Report:
         """What the page shows."""
+
+    def brief(self) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
+        """The header and rows to print for a person to read: by default, the whole table."""
+        return self.header, self.rows()
 
     def records(self) -> Iterable[dict[str, Any]]:
         """The items of the JSON list: by default, each row's cells by the names of their columns."""
@@ -68,3 +73,13 @@ def table_format(path: PathLike) -> str:
     suffix = Path(path).suffix.lower()
     require(suffix in (".csv", ".json"), f"{path} must end in .csv or .json")
     return suffix[1:]
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Raise UsageError unless the argument of that name is a whole number of at least `least`."""
+    require(isinstance(value, Integral) and int(value) >= least, f"{name}={value} must be a whole number from {least}")
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Such as "1 row" or "2,000 rows"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -1,0 +1,178 @@
+"""Where in an index's pictures a texture occurs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from gpuret.index import Index
+from gpuret.ingest.objects import Images
+from gpuret.ingest.rules import Box, Range
+from gpuret.jobs.queries import Queries
+from gpuret.report.overlays import Outline, Overlay
+from gpuret.report.page import LARGE_COST, MAX_PICTURES, Card, Report, Section
+from gpuret.report.views import Shown
+from gpuret.runtime.device import true_float32
+from gpuret.runtime.errors import GpuretError, require
+from gpuret.runtime.progress import progress
+from gpuret.runtime.tensors import spans, take
+from gpuret.search.engine import Engine
+from gpuret.search.matrix import blocks
+from gpuret.tasks.pictures import Pictures, enclosing
+from gpuret.tasks.result import TaskResult, check_count, counted
+
+MAX_REGIONS = 1000
+GROWTH = 0.35
+"""A region takes in tiles up to this far along the way from its best distance to the background's, by ratio."""
+_BACKGROUND_QUANTILE = 0.75
+_HEAT_MAPS = MAX_PICTURES // LARGE_COST  # queries whose tiles' distances are kept; a page has no room for more
+
+
+class Region(NamedTuple):
+    """Neighbouring tiles that resemble a query: the box around them, and the distance of the nearest."""
+
+    picture: str
+    box: Box
+    distance: float
+
+
+def locate(
+    index: Index,
+    queries: Images,
+    box: Box | None = None,
+    k: int = 5,
+    *,
+    value_range: Range | None = None,
+    workers: int | None = None,
+) -> "Locations":
+    """The `k` regions of an index's pictures that are most like each query, or like its `box`.
+
+    Boxes are (left, top, width, height) in the upright picture on disk. In an index without tiles, a region is a whole
+    picture. Raises UsageError for a wrong argument, and ImageError for a query that cannot be used.
+    """
+    check_count("k", k)
+    require(k <= MAX_REGIONS, f"k={k} is more than {MAX_REGIONS:,} regions; use search to rank that many tiles")
+    now = index.snapshot()
+    require(len(now.table), "the index is empty; add pictures to it")
+    pictures, found = Pictures.of_index(now), now.describe(queries, value_range, workers, box)
+    result = Locations([], [], [], now.shown_queries(found), pictures)
+    with true_float32(), progress("locating", len(found.sizes), "queries") as bar:
+        for number, distances in enumerate(_distances(now.engine, found)):
+            background = float(np.quantile(distances, _BACKGROUND_QUANTILE))
+            seeds, regions = zip(*_regions(distances, background, pictures, k))
+            result.regions.append(list(regions))
+            result._seeds.append(list(seeds))
+            result._heat.append(_heat(distances, background, seeds, pictures) if number < _HEAT_MAPS else {})
+            bar.update(1)
+    return result
+
+
+def _distances(engine: Engine, queries: Queries) -> Iterator[np.ndarray]:
+    """For each query, every row's distance to the nearest of its tiles, (N,)."""
+    starts, device = queries.table.first_rows, engine.resources.device
+    owners = torch.from_numpy(queries.table.rows["file"].astype(np.int64)).to(device)
+    for span in spans(len(starts) - 1, engine.resources.count("matrix to rank", 4 * len(engine))):
+        tiles = range(starts[span.start], starts[span.stop])
+        which = owners[tiles.start : tiles.stop, None] - span.start
+        least = torch.full((len(span), len(engine)), torch.inf, dtype=torch.float32, device=device)
+        for rows, columns, values in blocks(engine.scorer(take(queries.features, tiles)), quiet=True):
+            least[:, columns].scatter_reduce_(0, which[rows].expand_as(values), values, "amin")
+        yield from least.cpu().numpy()
+
+
+def _regions(distances: np.ndarray, background: float, pictures: Pictures, k: int) -> Iterator[tuple[int, Region]]:
+    """Each region with its nearest row, best first. It grows from the nearest tile that no earlier one overlaps."""
+    free = distances.copy()
+    for _ in range(k):
+        seed = int(free.argmin())
+        if free[seed] == np.inf:
+            return
+        page = pictures.page_rows(seed)
+        members, covered = _grown(seed, page, free, background, pictures) if len(page) > 1 else (page, page)
+        free[covered] = np.inf
+        (key,), boxes = pictures.shown.keys_at(page[:1]), pictures.boxes(members)
+        if boxes is None:
+            raise GpuretError(f"{key} is gone, and this older index does not hold its size; use gpuret relocate")
+        yield seed, Region(key, enclosing(boxes), float(distances[seed]))
+
+
+def _grown(
+    seed: int, page: np.ndarray, free: np.ndarray, background: float, pictures: Pictures
+) -> tuple[np.ndarray, np.ndarray]:
+    """The near tiles that are connected to `seed`, and all tiles that those overlap."""
+    tile = pictures.rules.tile or 1
+    step = pictures.rules.stride or tile
+    x, y = -(-pictures.table.rows["box"][page, :2].T // step)  # rounding up gives the tile at the edge its own cell
+    grid = np.zeros((y.max() + 1, x.max() + 1), bool)
+    # A query cut from this very picture meets its own pixels. The nearest tile beyond them is a fairer start.
+    apart = np.maximum(abs(x - x[seed - page[0]]), abs(y - y[seed - page[0]])) * step >= tile
+    start = max(free[seed], min(free[page[apart]].min(initial=np.inf), background) / 2, 0)
+    grid[y, x] = free[page] <= max(free[seed], start ** (1 - GROWTH) * max(background, 0) ** GROWTH)
+    parts = ndimage.label(grid)[0]
+    region = parts == parts[y[seed - page[0]], x[seed - page[0]]]
+    covered = ndimage.maximum_filter(region, 2 * -(-tile // step) - 1, mode="constant")
+    return page[region[y, x]], page[covered[y, x]]
+
+
+def _heat(distances: np.ndarray, background: float, seeds: Sequence[int], pictures: Pictures) -> dict[int, np.ndarray]:
+    """For each picture that has a region, how near its tiles are: 1 for the query's best, 0 for the background."""
+    best, heat = distances[seeds[0]], {}
+    for seed in seeds:
+        nearness = (background - distances[pictures.page_rows(seed)]) / (background - best or 1)
+        heat[int(pictures.of_row[seed])] = nearness.clip(0, 1) ** 2
+    return heat
+
+
+@dataclass(eq=False, repr=False)
+class Locations(TaskResult):
+    """The regions found for each of Q queries. Iterating gives each query's key with its regions."""
+
+    header = ("query", "rank", "picture", "left", "top", "width", "height", "distance")
+
+    regions: list[list[Region]]
+    """For each query, best first."""
+    _seeds: list[list[int]]
+    _heat: list[dict[int, np.ndarray]]
+    _queries: Shown
+    _pictures: Pictures
+
+    @property
+    def queries(self) -> list[str]:
+        """The key of each query."""
+        return list(self._queries.keys)
+
+    def __len__(self) -> int:
+        return len(self.regions)
+
+    def __iter__(self) -> Iterator[tuple[str, list[Region]]]:
+        return zip(self.queries, self.regions)
+
+    def rows(self) -> Iterator[Sequence[Any]]:
+        for query, regions in self:
+            yield from ((query, rank, one.picture, *one.box, one.distance) for rank, one in enumerate(regions, 1))
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        return ({"query": query, "regions": [one._asdict() for one in regions]} for query, regions in self)
+
+    def summary(self) -> str:
+        text = f"{counted(sum(map(len, self.regions)), 'region')} for {counted(len(self), 'query', 'queries')}."
+        return text if self._pictures.table.tiled else f"{text} The index has no tiles, so each is a whole picture."
+
+    def report(self) -> Report:
+        sections = (Section("", self._cards(n), lead=Card(self._queries, n, "Query")) for n in range(len(self)))
+        return Report("Places", self.summary(), sections, len(self), "queries")
+
+    def _cards(self, query: int) -> Iterator[Card]:
+        """A card for each picture, with all of the query's regions in it."""
+        seeds, regions = self._seeds[query], self.regions[query]
+        by_picture: dict[int, list[int]] = {}
+        for number, seed in enumerate(seeds):
+            by_picture.setdefault(int(self._pictures.of_row[seed]), []).append(number)
+        for picture, numbers in by_picture.items():
+            outlines = [Outline(regions[n].box, str(n + 1)) for n in numbers]
+            best, *others = (f"{n + 1} · distance {regions[n].distance:.3g}" for n in numbers)
+            overlay = Overlay(outlines=outlines, heat=self._heat[query].get(picture))
+            yield self._pictures.card(seeds[numbers[0]], best, "; ".join(others), overlay)

@@ -1,0 +1,141 @@
+"""The pictures that rows were cut from: their names, their sizes on disk, and cards that show them whole."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from gpuret.ingest.archives import MemberReader
+from gpuret.ingest.objects import Images
+from gpuret.ingest.opening import open_source, reason_for
+from gpuret.ingest.rules import Box, Range, Rules
+from gpuret.ingest.thumbnails import ThumbnailSource, View
+from gpuret.jobs.snapshot import Snapshot
+from gpuret.report.overlays import Overlay
+from gpuret.report.page import Card
+from gpuret.report.views import RowViews, Shown
+from gpuret.runtime.feature_table import FeatureTable
+from gpuret.store.keys import Keys, picture_names
+from gpuret.store.rows import RowTable
+
+
+class _PictureKeys(Keys):
+    def take(self, rows: np.ndarray) -> list[str]:
+        return picture_names(self.table, rows)
+
+
+@dataclass(frozen=True)
+class _PictureViews:
+    of_rows: RowViews
+
+    def __call__(self, rows: np.ndarray) -> list[View]:
+        return [View(view.source, view.page) for view in self.of_rows(rows)]
+
+
+@dataclass(frozen=True, eq=False)
+class Pictures:
+    """P pictures with their N rows. Picture i has the rows from `starts[i]` to `starts[i + 1]`.
+
+    In an index each page of a file is a picture. A query is one picture, however many pages it has.
+    """
+
+    views: RowViews
+    source: ThumbnailSource
+    starts: np.ndarray
+
+    @classmethod
+    def of_index(cls, now: Snapshot) -> "Pictures":
+        """The pictures of an index, in the order of its rows."""
+        file, page = now.table.rows["file"], now.table.rows["page"]
+        later = np.flatnonzero((file[1:] != file[:-1]) | (page[1:] != page[:-1])) + 1
+        starts = np.concatenate([[0], later, [len(file)]]) if len(file) else np.zeros(1, np.int64)
+        return cls(RowViews(now.table, now.collection.roots), now.shown.source, starts)
+
+    @classmethod
+    def of_queries(
+        cls, now: Snapshot, images: Images, value_range: Range | None, workers: int | None
+    ) -> tuple["Pictures", FeatureTable]:
+        """New pictures, read by an index's rules, and their rows' features. Raises ImageError for an unusable one."""
+        found = now.describe(images, value_range, workers)
+        views, source = RowViews(found.table, sources=found.sources), now.shown_queries(found).source
+        return cls(views, source, found.table.first_rows), FeatureTable.of(found.features)
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @property
+    def table(self) -> RowTable:
+        return self.views.table
+
+    @property
+    def rules(self) -> Rules:
+        return self.source.rules
+
+    @cached_property
+    def of_row(self) -> np.ndarray:
+        """The picture of each row, (N,)."""
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The key of each picture."""
+        return picture_names(self.table, self.starts[:-1])
+
+    @cached_property
+    def shown(self) -> Shown:
+        """For each row, the whole page that it was cut from."""
+        return Shown(_PictureKeys(self.table), _PictureViews(self.views), self.source)
+
+    def as_rows(self) -> "Pictures":
+        """The same rows, each counted as a picture of its own."""
+        return replace(self, starts=np.arange(len(self.table) + 1))
+
+    def page_rows(self, row: int) -> np.ndarray:
+        """The rows that were cut from the same page as this one."""
+        picture, pages = self.of_row[row], self.table.rows["page"]
+        rows = np.arange(self.starts[picture], self.starts[picture + 1])
+        return rows[pages[rows] == pages[row]]
+
+    def size(self, row: int) -> tuple[int, int] | None:
+        """The height and width on disk of a row's page. None if only its file could tell, and that is gone."""
+        height, width = self.table.rows["size"][row].tolist()
+        if height:
+            return height, width
+        (view,) = self.views(np.array([row]))  # format 1 did not record sizes
+        if view.source is None:
+            return None
+        try:
+            with closing(MemberReader()) as members, closing(open_source(view.source, members)) as source:
+                height, width = source.pages(self.rules)[view.page].decode().pixels.shape[-3:-1]
+        except Exception as error:
+            reason_for(error)
+            return None
+        return height, width
+
+    def boxes(self, rows: np.ndarray) -> np.ndarray | None:
+        """The boxes on disk of some rows of one page, (T, 4). None if they depend on a `size` that is unknown."""
+        as_cut = self.table.rows["box"][rows]
+        if self.table.tiled and not self.rules.max_side:
+            return as_cut
+        if (size := self.size(rows[0])) is None:
+            return None
+        if not self.table.tiled:
+            return np.array([(0, 0, size[1], size[0])])
+        return np.array([self.rules.box_on_disk(box, *size) for box in as_cut.tolist()])
+
+    def card(self, row: int, note: str, detail: str = "", overlay: Overlay | None = None) -> Card:
+        """A row's whole page. A tiled one gets the `overlay`, whose heat or classes are those of its `page_rows`."""
+        if overlay and self.table.tiled and (size := self.size(row)):
+            return Card(
+                self.shown, row, note, detail, replace(overlay, size=size, tiles=self.boxes(self.page_rows(row)))
+            )
+        return Card(self.shown, row, note, detail)
+
+
+def enclosing(boxes: np.ndarray | Sequence[Box]) -> Box:
+    """The smallest box that holds all of (T, 4) boxes."""
+    corners, sides = np.split(np.asarray(boxes), 2, 1)
+    (left, top), (right, bottom) = corners.min(0).tolist(), (corners + sides).max(0).tolist()
+    return left, top, right - left, bottom - top
