@@ -132,7 +132,7 @@ def _task_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
 
     sub = command("outliers", "rank an index's pictures, or new ones against it, from the oddest down")
     sub.add_argument("queries", nargs="*", metavar="QUERY")
-    sub.add_argument("-k", type=int, default=10, help="the number of neighbours that a score averages over (10)")
+    sub.add_argument("-k", type=int, default=5, help="the number of neighbours that a score averages over (5)")
     _query_rules(sub)
     _task_outputs(sub)
 

@@ -25,7 +25,7 @@ from gpuret.tasks.pictures import Pictures, enclosing
 from gpuret.tasks.result import TaskResult, check_count, counted
 
 MAX_REGIONS = 1000
-GROWTH = 0.35
+GROWTH = 0.22
 """A region takes in tiles up to this far along the way from its best distance to the background's, by ratio."""
 _BACKGROUND_QUANTILE = 0.75
 _HEAT_MAPS = MAX_PICTURES // LARGE_COST  # queries whose tiles' distances are kept; a page has no room for more
@@ -107,10 +107,8 @@ def _grown(
     step = pictures.rules.stride or tile
     x, y = -(-pictures.table.rows["box"][page, :2].T // step)  # rounding up gives the tile at the edge its own cell
     grid = np.zeros((y.max() + 1, x.max() + 1), bool)
-    # A query cut from this very picture meets its own pixels. The nearest tile beyond them is a fairer start.
-    apart = np.maximum(abs(x - x[seed - page[0]]), abs(y - y[seed - page[0]])) * step >= tile
-    start = max(free[seed], min(free[page[apart]].min(initial=np.inf), background) / 2, 0)
-    grid[y, x] = free[page] <= max(free[seed], start ** (1 - GROWTH) * max(background, 0) ** GROWTH)
+    limit = max(free[seed], 0) ** (1 - GROWTH) * max(background, 0) ** GROWTH
+    grid[y, x] = free[page] <= max(free[seed], limit)
     parts = ndimage.label(grid)[0]
     region = parts == parts[y[seed - page[0]], x[seed - page[0]]]
     covered = ndimage.maximum_filter(region, 2 * -(-tile // step) - 1, mode="constant")

@@ -20,7 +20,7 @@ from gpuret.tasks.neighbours import mean_distance, nearest, nearest_apart, neare
 from gpuret.tasks.pictures import Pictures, enclosing
 from gpuret.tasks.result import TaskResult, check_count, counted
 
-NEIGHBOURS = 10
+NEIGHBOURS = 5
 ODDEST_SHOWN = 60
 ORDINARY_SHOWN = 8
 
