@@ -166,7 +166,9 @@ def speed(run: Run) -> None:
     with ProcessPoolExecutor(usable_cores(), get_context("fork")) as processes:
         for name, work in (("decoding alone, Pillow", _decode), ("ImageHash pHash", _hash)):
             list(processes.map(work, paths[:_COPY_EVERY]))  # start the processes, and import in them
-            seconds = run.once(lambda work=work: list(processes.map(work, paths[: counts[0]], chunksize=64)))
+            began = time.perf_counter()
+            list(processes.map(work, paths[: counts[0]], chunksize=64))
+            seconds = time.perf_counter() - began
             run.record(name, files=counts[0], side=_SIDE, seconds=seconds, ms_each=1e3 * seconds / counts[0])
     for count, folder in zip(counts, (few, paths[0].parent)):
         groups, seconds, stages = _timed_by_stage(run, folder)

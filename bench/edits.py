@@ -24,7 +24,7 @@ def rotate(image: Image.Image, random: Random) -> Image.Image:
 
 def turn(image: Image.Image, random: Random) -> Image.Image:
     """Any flip or quarter turn."""
-    return image.transpose(Image.Transpose(random.integers(7)))
+    return image.transpose(Image.Transpose(int(random.integers(7))))
 
 
 def brighten(image: Image.Image, random: Random) -> Image.Image:

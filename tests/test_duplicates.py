@@ -14,8 +14,9 @@ from PIL import Image, ImageEnhance, ImageOps
 from scipy import ndimage
 
 from gpuret.runtime.errors import GpuretError, ImageError, StoreError, UsageError
-from gpuret.tasks import duplicate_candidates, duplicate_groups
+from gpuret.tasks import duplicate_alignment, duplicate_candidates, duplicate_groups
 from gpuret.tasks.duplicate_candidates import Views
+from gpuret.tasks.duplicate_thumbnails import Thumbnails
 from gpuret.tasks.duplicates import duplicates
 from tests.pictures import assert_close, textures
 
@@ -69,6 +70,23 @@ def test_flat_pictures_are_copies_only_in_one_colour():
     flats = [Image.new("RGB", (64, 64), colour) for colour in ("white", "black", (0, 0, 255), (97, 0, 0))]
     framed = [ImageOps.expand(flat, 9, "gray") for flat in flats]
     assert duplicates([*flats, *framed, Image.new("RGB", (90, 90), "black")]).groups == [["8", "1"]]
+
+
+def test_one_pattern_in_two_colours_is_no_copy_but_a_gray_one_is():
+    gray = scene(0).convert("L")
+    red, blue = (ImageOps.colorize(gray, "black", "white", colour) for colour in ("red", "blue"))
+    assert duplicates([red, blue]).groups == []
+    assert duplicates([red, gray]).groups == [["0", "1"]]
+
+
+def test_a_batch_stays_on_its_device_and_never_waits_for_it():
+    """The meta device has no values, so reading one fails, and so does meeting a tensor on the CPU."""
+    features = Thumbnails().extract_mixed([torch.empty(2, 1, 3, side, 90, device="meta") for side in (70, 200)])
+    thumbnails, chroma = features["thumbnail"].float(), features["chroma"].float()
+    warps = Views(torch.device("meta")).crops[:4]
+    warps, _ = duplicate_alignment._align(thumbnails, thumbnails, warps, duplicate_alignment._LEVELS[0])
+    similarities = duplicate_alignment._similarity(thumbnails, thumbnails, warps, features["content"])
+    assert similarities.masked_fill(duplicate_alignment._is_recoloured(chroma, chroma, warps), 0).shape == (4,)
 
 
 def test_groups_are_not_chains():

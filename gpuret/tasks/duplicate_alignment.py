@@ -10,7 +10,7 @@ from torch.nn.functional import grid_sample, pad
 
 from gpuret.runtime.device import Resources
 from gpuret.runtime.progress import progress
-from gpuret.runtime.tensors import as_slice, spans
+from gpuret.runtime.tensors import Features, as_slice, spans
 from gpuret.tasks.duplicate_candidates import Pairs
 from gpuret.tasks.duplicate_thumbnails import SIDE
 
@@ -20,6 +20,7 @@ _FINEST_BLUR = 0.8  # in pixels of a thumbnail
 _MARGIN = 5  # pixels that may hold what is left of a border, or the corners of a rotation
 _NOISE = 1.0  # in levels of a thumbnail: weaker detail is not amplified
 _ENOUGH_DETAIL = 0.25  # the mean square of evened detail, which is near 1 where a picture has some
+_LEAST_CHROMA, _LEAST_HUE_COSINE = 3.0, 0.5
 _PAIR_BYTES = 32 * 4 * SIDE**2
 _CPU_PIXELS = 1 << 18
 
@@ -34,12 +35,12 @@ class _Level(NamedTuple):
 _LEVELS = (_Level(16, 3, 0.65), _Level(32, 3, 0.6), _Level(48, 2, 0.6))
 
 
-def verify(thumbnails: Tensor, sides: Tensor, pairs: Pairs, resources: Resources) -> tuple[Pairs, Tensor]:
+def verify(features: Features, sides: Tensor, pairs: Pairs, resources: Resources) -> tuple[Pairs, Tensor]:
     """The pairs that are copies, with exact warps, and their similarities (P,). All tensors are on the CPU.
 
-    `thumbnails` is (N, SIDE, SIDE), and `sides` (N,) holds each picture's shorter side in pixels.
+    `features` are those of `Thumbnails`, and `sides` (N,) holds each picture's shorter side in pixels.
     """
-    device = resources.device
+    thumbnails, device = features["thumbnail"], resources.device
 
     def batches(pairs: Pairs, side: int) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         size = resources.count("block", _PAIR_BYTES)
@@ -63,7 +64,11 @@ def verify(thumbnails: Tensor, sides: Tensor, pairs: Pairs, resources: Resources
     blurs = _FINEST_BLUR * (both_sides.amax(0) / both_sides.amin(0)).clamp(max=2.5)
     scores = scores[: len(blurs)]
     for part, first, second, warps in batches(pairs, SIDE):
-        scores[part] = _similarity(first, second, warps, blurs[part].to(device))
+        chromas = (features["chroma"][which[part]].to(device).float() for which in (pairs.first, pairs.second))
+        is_recoloured = _is_recoloured(next(chromas), next(chromas), warps)
+        scores[part] = _similarity(first, second, warps, blurs[part].to(device)).masked_fill_(is_recoloured, 0)
+    # Two tiny pictures agree by chance more easily, so their differences weigh more.
+    scores = 1 - (1 - scores) * (SIDE / both_sides.amax(0)).sqrt()
     passed = scores >= LEAST_SIMILARITY
     return pairs.take(passed), scores[passed]
 
@@ -146,6 +151,14 @@ def _gauss_newton_step(warped: Tensor, fixed: Tensor, inside: Tensor) -> Tensor:
     gradient = torch.cat([(d * error).flatten(1) @ points for d in (dx, dy)], 1)
     step = torch.linalg.solve_ex(hessian, gradient).result.view(-1, 2, 3)
     return torch.eye(3, device=device) + pad(step, (0, 0, 0, 1))
+
+
+def _is_recoloured(first: Tensor, second: Tensor, warps: Tensor) -> Tensor:
+    """(P,): whether both chromas (P, 2, S, S) are strong, and of other hues. A gray copy is still a copy."""
+    warped, inside = zip(*(_warped(plane, warps, second.shape[-1]) for plane in first.unbind(1)))
+    both = (torch.stack([torch.stack(warped, 1), second]) * inside[0][:, None]).flatten(2, 3)
+    are_coloured = both.square().mean((2, 3)).amin(0) > _LEAST_CHROMA**2
+    return are_coloured & (_correlation(*both) < _LEAST_HUE_COSINE)
 
 
 def _similarity(first: Tensor, second: Tensor, warps: Tensor, blurs: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ _LEAST_COSINE = 0.7
 _FREQUENCIES = 8
 _LENGTH = _FREQUENCIES**2
 # The centre and half-length of a crop along one axis, which runs from -1 to 1. The views are all pairs of these.
-_CROPS = [(0.0, 1.0), (-0.1, 0.9), (0.1, 0.9), (0.0, 0.83), (-0.21, 0.78), (-0.08, 0.77), (0.08, 0.77), (0.21, 0.78)]
+_CROPS = [(0.0, 1.0), (-0.09, 0.9), (0.09, 0.9), (-0.24, 0.76), (-0.12, 0.78), (0.0, 0.78), (0.12, 0.78), (0.24, 0.76)]
 _VIEWS = len(_CROPS) ** 2
 _VIEW_BYTES = 4 * _LENGTH * 4  # with its temporaries
 _CPU_BLOCK = 1 << 13  # pictures whose views are held at once

@@ -73,7 +73,7 @@ class Grouping:
         return list(files.values())
 
     def _verify(self, pairs: Pairs) -> Iterable[tuple[int, int, _Match]]:
-        pairs, similarities = verify(self._pictures.features["thumbnail"], self._sides, pairs, self._resources)
+        pairs, similarities = verify(self._pictures.features, self._sides, pairs, self._resources)
         matches = map(_Match, pairs.warps.double().numpy(), similarities.tolist())
         return zip(pairs.first.tolist(), pairs.second.tolist(), matches)
 

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import avg_pool2d, interpolate
 
 from gpuret.methods.base import Extractor
 from gpuret.runtime.tensors import Features, as_slice, join, spans
 
 SIDE = 64
 _TRIM_SIDE = 128  # pictures of all shapes are squashed to this, and then trimmed together
+_SAMPLE_SIDE = 32  # of the grid of pixels that colours are taken from
+_CHROMA_SIDE = 8
 _FLAT_RANGE = 1.5  # gray levels
 _BORDER_TOLERANCE = 3.0  # gray levels, which compression adds to a border
 _BLURRED_CORNERS = 0.06  # the share of a thumbnail that the blurred edges of blank corners take
@@ -22,6 +24,7 @@ class Thumbnails(Extractor):
     """Gives these features for B pictures:
 
     - `thumbnail` (B, SIDE, SIDE) uint8: the luminance within the borders, squashed and stretched to full contrast;
+    - `chroma` (B, 2, 8, 8) int8: half of red and of blue less the luminance, over the same area;
     - `content` (B,): the share of the picture's area that the thumbnail shows;
     - `filled` (B,): the share of the thumbnail that is not the blank corners left by a rotation;
     - `colour` (B,) int32: the mean colour of some pixels, as 0xRRGGBB;
@@ -47,32 +50,38 @@ class Thumbnails(Extractor):
         return join([_describe(_squashed(part)) for part in parts])
 
 
+def _luminance(pixels: Tensor) -> Tensor:
+    return (0.299 * pixels[:, :1]).add_(pixels[:, 1:2], alpha=0.587).add_(pixels[:, 2:], alpha=0.114)
+
+
 def _squashed(pixels: Tensor) -> Features:
-    """RGB (B, 3, H, W) -> `gray` (B, _TRIM_SIDE, _TRIM_SIDE), and the `mean` and `range` (B, 3) of some pixels."""
-    gray = (0.299 * pixels[:, :1]).add_(pixels[:, 1:2], alpha=0.587).add_(pixels[:, 2:], alpha=0.114)
-    gray = interpolate(gray, (_TRIM_SIDE, _TRIM_SIDE), mode="bilinear", antialias=True)
-    step = 1 + min(pixels.shape[2:]) // 16
-    sample = pixels[:, :, ::step, ::step].flatten(2)
-    return {"gray": gray[:, 0], "mean": sample.mean(2), "range": sample.amax(2) - sample.amin(2)}
+    """RGB (B, 3, H, W) -> `gray` (B, _TRIM_SIDE, _TRIM_SIDE), and a `sample` (B, 3, _SAMPLE_SIDE, _SAMPLE_SIDE)."""
+    gray = interpolate(_luminance(pixels), (_TRIM_SIDE, _TRIM_SIDE), mode="bilinear", antialias=True)
+    return {"gray": gray[:, 0], "sample": interpolate(pixels, (_SAMPLE_SIDE, _SAMPLE_SIDE), mode="nearest-exact")}
 
 
 def _describe(squashed: Features) -> Features:
-    gray = squashed["gray"]
+    gray, sample = squashed["gray"], squashed["sample"]
     spread = gray.amax((1, 2)) - gray.amin((1, 2))
-    is_flat = torch.maximum(spread, squashed["range"].amax(1)) <= _FLAT_RANGE
-    red, green, blue = squashed["mean"].round().clamp(0, 255).int().unbind(1)
+    is_flat = torch.maximum(spread, (sample.amax((2, 3)) - sample.amin((2, 3))).amax(1)) <= _FLAT_RANGE
+    red, green, blue = sample.mean((2, 3)).round().clamp(0, 255).int().unbind(1)
 
     tolerance = (spread / 40).clamp(max=_BORDER_TOLERANCE)[:, None]
     rows = columns = torch.ones_like(gray[:, 0])
     for _ in range(2):  # a border may surround another, or a plain background
         rows = _without_border(gray, rows, columns, tolerance)
         columns = _without_border(gray.mT, columns, rows, tolerance)
-    thumbnail = _resampling(rows) @ gray @ _resampling(columns).mT
+    down, across = _resampling(rows), _resampling(columns)
+    thumbnail = down @ gray @ across.mT
+    blocks = SIDE // _CHROMA_SIDE, _TRIM_SIDE // _SAMPLE_SIDE
+    down, across = (avg_pool2d(weights[:, None], blocks) * blocks[1] for weights in (down, across))
+    chroma = down @ (sample[:, ::2] - _luminance(sample)) @ across.mT
 
     darkest, brightest = thumbnail.amin((1, 2), keepdim=True), thumbnail.amax((1, 2), keepdim=True)
     stretched = (thumbnail - darkest) * (255 / (brightest - darkest).clamp(min=_FLAT_RANGE))
     return {
         "thumbnail": stretched.round_().to(torch.uint8),
+        "chroma": (chroma / 2).round_().clamp_(-127, 127).to(torch.int8),
         "content": rows.mean(1) * columns.mean(1),
         "filled": 1 - _blank_corners(thumbnail),
         "colour": red << 16 | green << 8 | blue,
