@@ -19,11 +19,10 @@ from gpuret.runtime.device import Resources
 from gpuret.store.collection import Collection
 from gpuret.store.rows import Change, RowTable
 
-METHODS = ("signature", "copula")
 PARTS = ("tuning", "held-out", "all")
 REPEATS = 5
 STRANGERS = 5
-PATCHES = 100
+PATCHES = 200
 
 
 def _in_part(is_tuning: np.ndarray, part: str) -> np.ndarray:
@@ -48,7 +47,9 @@ def _labelled(run: Run, collection: str, part: str, tile: int = 128) -> tuple[li
 
 
 def _cases() -> Iterator[dict[str, str]]:
-    return ({"method": method, "part": part} for method in METHODS for part in PARTS)
+    """The signature on each part, and the default method on all."""
+    yield from ({"method": "signature", "part": part} for part in PARTS)
+    yield {"method": "copula", "part": "all"}
 
 
 def _overlap(a: tuple[int, ...], b: tuple[int, ...]) -> float:

@@ -18,6 +18,7 @@ _HOMES = {
     "labels_for": "evaluation.labels",
     "tune": "evaluation.tuning",
     "diagnose": "evaluation.diagnosis",
+    "duplicates": "tasks.duplicates",
     "locate": "tasks.locate",
     "classify": "tasks.classify",
     "outliers": "tasks.outliers",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from gpuret.runtime.ranks import launched_team as launched_team
     from gpuret.tasks.classify import classify as classify
     from gpuret.tasks.cluster import cluster as cluster
+    from gpuret.tasks.duplicates import duplicates as duplicates
     from gpuret.tasks.locate import locate as locate
     from gpuret.tasks.outliers import outliers as outliers
 

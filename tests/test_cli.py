@@ -135,6 +135,21 @@ def test_upkeep(cli, stored, tmp_path, folder):
         ("index pictures -o new --stride 8", 2, "needs tile"),
         ("remove i nope", 2, "nothing was removed"),
         ("tune pictures --method copula --labels folder -o t.json", 2, "nothing to tune"),
+        ("search i pictures/kind0/0.png --box 1,2,3", 2, "LEFT,TOP,WIDTH,HEIGHT"),
+        ("search i --key pictures/kind0/0.png#0,0 --box 0,0,32,32", 2, "--key"),
+        ("locate i pictures/kind0/0.png --box 0,0,0,32", 2, "a width"),
+        ("locate i pictures/kind0/0.png --box 40,0,32,32", 1, "64x64"),
+        ("locate i pictures/kind0/0.png -k 0", 2, "k=0"),
+        ("locate i pictures/kind0/0.png --html pictures/kind0/0.png", 1, "an input"),
+        ("classify i --labels nope.csv", 2, "nope.csv"),
+        ("outliers i -o odd.txt", 2, ".csv or .json"),
+        ("outliers i -o odd.csv --format json", 2, "does not fit"),
+        ("outliers i -o odd.csv --html odd.csv", 2, "one file"),
+        ("cluster i -n 1000", 2, "48 rows"),
+        ("cluster i --resolution 0", 2, "above 0"),
+        ("cluster i -o i/c.csv", 1, "inside the index"),
+        ("cluster i more", 2, "unrecognized"),
+        ("duplicates pictures --drop-list i/drop.txt", 1, "inside the index"),
         ("demo -o pictures", 1, "not empty"),
     ],
 )
@@ -196,3 +211,5 @@ def test_the_demo_runs_twice(photographs, cli, tmp_path, monkeypatch):
     first, second = (cli("demo", "-o", tmp_path / "demo").out for _ in range(2))
     assert first == second and float(first.splitlines()[-1].split()[3]) > 85
     assert (tmp_path / "demo" / "results.html").read_text(encoding="utf-8").count("<img") == 56
+    page = (tmp_path / "demo" / "tasks.html").read_text(encoding="utf-8")
+    assert page.count("<h1") == 5 and "not available" not in page and "Found 6 copies" in page

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,14 +21,17 @@ from gpuret.ingest.rules import Rules
 from gpuret.jobs import upkeep
 from gpuret.jobs.indexing import Summary, index_into
 from gpuret.kernels import kernel_name
-from gpuret.report.outputs import check_output, output_file
+from gpuret.report.outputs import check_output, check_outside_indexes, output_file
 from gpuret.runtime.device import resolve_device
 from gpuret.runtime.errors import GpuretError, StoreError, require
+from gpuret.runtime.files import check_writable
 from gpuret.runtime.progress import log, size_text
 from gpuret.runtime.ranks import launched_team
 from gpuret.search.matrix import matrix
 from gpuret.store.folder import Folder
 from gpuret.tasks.result import TaskResult, table_format
+
+AnyResult = TypeVar("AnyResult", bound=TaskResult)
 
 
 def dispatch(args: Namespace) -> None:
@@ -141,16 +144,15 @@ def knn(args: Namespace) -> None:
                 log.info("distance quantiles, %s neighbours: %s", name, listed)
 
 
-def _run_task(args: Namespace, task: Callable[[], TaskResult], inputs: Sequence[str] = ()) -> None:
+def _run_task(args: Namespace, task: Callable[[], AnyResult], inputs: Sequence[str] = ()) -> AnyResult:
     """Check the outputs, do the work, and write or print its result."""
     if args.output:
         kind = table_format(args.output)
         require(args.format in (None, kind), f"--format {args.format} does not fit {args.output}; leave it out")
-    named = (args.output, args.html, getattr(args, "drop_list", None))
-    targets = [check_output(path, inputs) for path in named[:2] if path] + [
-        Path(path).resolve() for path in named[2:] if path
-    ]
-    require(len(set(targets)) == len(targets), "two outputs are the same file; give each a name of its own")
+    outputs = [path for path in (args.output, args.html) if path]
+    _check_distinct(outputs)
+    for path in outputs:
+        check_output(path, inputs)
     result = task()
     if args.output:
         result.save(args.output)
@@ -159,6 +161,24 @@ def _run_task(args: Namespace, task: Callable[[], TaskResult], inputs: Sequence[
     if not args.output:
         print_result(result, args.format or "table")
     log.info("%s", result.summary())
+    return result
+
+
+def _check_distinct(paths: Sequence[str]) -> None:
+    require(len(set(map(os.path.realpath, paths))) == len(paths), "two outputs are one file; give each its own name")
+
+
+def duplicates(args: Namespace) -> None:
+    inputs = [*args.sources, *(args.against or ())]
+    if args.drop_list:  # whether a list that is there already may stay is known only after the work
+        _check_distinct([path for path in (args.drop_list, args.output, args.html) if path])
+        check_writable(Path(args.drop_list))
+        check_outside_indexes(args.drop_list)
+    how = {"strict": args.strict, "bands": args.bands, **_reading(args)}
+    how |= {} if args.max_pixels is None else {"max_pixels": args.max_pixels}
+    result = _run_task(args, lambda: gpuret.duplicates(args.sources, args.against, **how, **_resources(args)), inputs)
+    if args.drop_list:
+        result.save_drop_list(args.drop_list)
 
 
 def locate(args: Namespace) -> None:
@@ -269,11 +289,12 @@ def diagnose(args: Namespace) -> None:
 def demo(args: Namespace) -> None:
     from gpuret.cli.demo import run_demo
 
-    hits, scores, page = run_demo(Path(args.output), **_resources(args))
+    hits, scores, page, tasks_page = run_demo(Path(args.output), **_resources(args))
     print_hits(hits)
     print()
     print_figures("source", [*scores.per_class.items(), (f"all {scores.queries} tiles", scores)])
-    log.info("open %s to see the results", page)
+    log.info("open %s to see the searches", page)
+    log.info("open %s to see copies, places, classes, outliers and clusters", tasks_page)
 
 
 def info(args: Namespace) -> None:

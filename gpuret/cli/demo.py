@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from gpuret.cli.demo_tasks import write_tasks_page
 from gpuret.evaluation.metrics import Scores, evaluate
 from gpuret.hits import Hits
 from gpuret.index import Index
@@ -42,8 +43,11 @@ def _write_pictures(folder: Path) -> list[str]:
     return names
 
 
-def run_demo(folder: Path, **resources: Any) -> tuple[Hits, Scores, Path]:
-    """Index, write the matrix, search and score. Returns one search, the scores, and a page of results."""
+def run_demo(folder: Path, **resources: Any) -> tuple[Hits, Scores, Path, Path]:
+    """Index, write the matrix, search, score, and run the tasks.
+
+    Returns one search, the scores, the page of searches and the page of tasks.
+    """
     check_outside_indexes(folder)
     mark = folder / _MARK
     if folder.exists() and any(folder.iterdir()) and not (mark.is_file() and mark.read_bytes().startswith(_NOTE)):
@@ -57,4 +61,5 @@ def run_demo(folder: Path, **resources: Any) -> tuple[Hits, Scores, Path]:
     index.write_pairwise(folder / "distances.npy")
     queries = [f"pictures/{name}#{TILE},{TILE}" for name in names]
     index.search_keys(queries, 7).save_html(page := folder / "results.html")
-    return index.search_keys(queries[0], 5), evaluate(index, "source"), page
+    tasks_page = write_tasks_page(folder, [pictures / name for name in names], **resources)
+    return index.search_keys(queries[0], 5), evaluate(index, "source"), page, tasks_page

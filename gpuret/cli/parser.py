@@ -8,8 +8,22 @@ from typing import Any, NoReturn
 from gpuret import __version__
 from gpuret.runtime.errors import UsageError
 
+_SOURCES = "folders, images, archives, or .txt or .csv lists of paths"
+
 
 class _Parser(argparse.ArgumentParser):
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Also take queries that follow an option. In Python 3.11, argparse has by then settled for none."""
+        parsed, rest = self.parse_known_args(args, namespace)
+        if rest and not any(word.startswith("-") for word in rest):
+            if hasattr(parsed, "queries") and isinstance(parsed.queries, list):
+                parsed.queries, rest = parsed.queries + rest, []
+            elif getattr(parsed, "other", "") is None:
+                parsed.other, *rest = rest
+        if rest:
+            self.error(f"unrecognized arguments: {' '.join(rest)}")
+        return parsed
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see {self.prog} --help")
 
@@ -61,9 +75,13 @@ def _picture_rules(parser: argparse.ArgumentParser, tiles: bool = True) -> None:
         add("--pages", choices=["all", "first"], help="which pages of a TIFF are pictures (all)")
     add("--gray", action="store_const", const=True, help="use luminance only")
     add("--max-side", type=int, metavar="N", help="shrink larger pictures to this longer side")
+    add("--max-area", type=int, metavar="N", help="sample windows from pictures of more pixels (4194304)")
+    _value_rules(add)
+
+
+def _value_rules(add: Callable[..., object]) -> None:
     add("--range", type=_range, dest="value_range", metavar="LO:HI", help="the values of black and white")
     add("--bands", type=_bands, metavar="I[,J,K]", help="one or three bands to use, counted from 0")
-    add("--max-area", type=int, metavar="N", help="sample windows from pictures of more pixels (4194304)")
     add("--max-pixels", type=int, metavar="N", help="refuse files of more pixels (1073741824)")
 
 
@@ -80,7 +98,7 @@ def _query_rules(parser: argparse.ArgumentParser) -> None:
 
 def _sources(parser: argparse.ArgumentParser, methods: str, required: bool = False) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="folders, images, archives, or .txt or .csv lists of paths")
+    add("sources", nargs="+", metavar="SOURCE", help=_SOURCES)
     add("--method", metavar="NAME", required=required, help=methods)
     add("--set", type=_option, action="append", default=[], metavar="OPTION=VALUE", help="an option of the method")
     _workers(parser)
@@ -116,6 +134,15 @@ def _task_outputs(parser: argparse.ArgumentParser) -> None:
 
 
 def _task_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
+    sub = command("duplicates", "find copies, though re-encoded, resized, cropped or turned", index=False)
+    sub.add_argument("sources", nargs="+", metavar="SOURCE", help=_SOURCES)
+    sub.add_argument("--against", nargs="+", action="extend", metavar="SOURCE", help="find only copies of these")
+    sub.add_argument("--drop-list", metavar="FILE", help="write the paths of the copies to drop; nothing is deleted")
+    sub.add_argument("--strict", action="store_true", help="fail at the first picture that cannot be used")
+    _value_rules(sub.add_argument_group("pictures").add_argument)
+    _workers(sub)
+    _task_outputs(sub)
+
     sub = command("locate", "find the regions of an index's pictures where a texture occurs")
     sub.add_argument("queries", nargs="+", metavar="QUERY")
     _query_box(sub)
@@ -163,7 +190,7 @@ def make_parser() -> argparse.ArgumentParser:
             add("--memory", metavar="SIZE", help="working memory beside features and results, such as 2G")
         return sub
 
-    sub = command("demo", "index, search and score a few bundled pictures", index=False)
+    sub = command("demo", "index, search and score a few bundled pictures, and run each task", index=False)
     sub.add_argument("-o", "--output", default="gpuret-demo", metavar="DIR")
 
     sub = command(

@@ -23,7 +23,7 @@ OWN_HEADERS = (
     "key,cluster,typicality_rank",
 )
 """The first line of each kind of table that gpuret writes. None may be one that a user's own list could have."""
-OWN_RECORDS = (*OWN_HEADERS, "query,hits", "query,regions", "rank,key,score,box", "group,keep", "group,files")
+OWN_RECORDS = (*OWN_HEADERS, "query,hits", "query,regions", "rank,key,score,box", "group,keep")
 """The first fields of each kind of record in the JSON lists that gpuret writes."""
 PLOT_MARK = "gpuret plot"
 """In the metadata of each plot, which is otherwise a picture like any other."""

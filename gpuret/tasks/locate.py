@@ -32,7 +32,7 @@ _HEAT_MAPS = MAX_PICTURES // LARGE_COST  # queries whose tiles' distances are ke
 
 
 class Region(NamedTuple):
-    """Neighbouring tiles that resemble a query: the box around them, and the distance of the nearest."""
+    """Neighbouring tiles that resemble a query: the box around them, and the least of their mean distances to its tiles."""
 
     picture: str
     box: Box
@@ -71,16 +71,19 @@ def locate(
 
 
 def _distances(engine: Engine, queries: Queries) -> Iterator[np.ndarray]:
-    """For each query, every row's distance to the nearest of its tiles, (N,)."""
+    """For each query, every row's mean distance to its tiles, (N,).
+
+    The nearest of its tiles would not do: a corner of background in the query would find all of the background.
+    """
     starts, device = queries.table.first_rows, engine.resources.device
     owners = torch.from_numpy(queries.table.rows["file"].astype(np.int64)).to(device)
     for span in spans(len(starts) - 1, engine.resources.count("matrix to rank", 4 * len(engine))):
         tiles = range(starts[span.start], starts[span.stop])
-        which = owners[tiles.start : tiles.stop, None] - span.start
-        least = torch.full((len(span), len(engine)), torch.inf, dtype=torch.float32, device=device)
+        which = owners[tiles.start : tiles.stop] - span.start
+        sums = torch.zeros((len(span), len(engine)), dtype=torch.float32, device=device)
         for rows, columns, values in blocks(engine.scorer(take(queries.features, tiles)), quiet=True):
-            least[:, columns].scatter_reduce_(0, which[rows].expand_as(values), values, "amin")
-        yield from least.cpu().numpy()
+            sums[:, columns].index_add_(0, which[rows], values)
+        yield from sums.cpu().numpy() / np.diff(starts[span.start : span.stop + 1]).astype(np.float32)[:, None]
 
 
 def _regions(distances: np.ndarray, background: float, pictures: Pictures, k: int) -> Iterator[tuple[int, Region]]:

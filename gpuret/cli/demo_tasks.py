@@ -1,0 +1,57 @@
+"""The five tasks in small, on copies and scenes made from the demo's pictures."""
+
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageEnhance, ImageOps
+
+import gpuret
+from gpuret.index import Index
+from gpuret.report.page import render, save_page
+
+_TILES: dict[str, Any] = {"method": "signature", "tile": 64, "stride": 32}
+_PATCH = 112
+
+
+def _write_copies(pictures: list[Path], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for path in pictures:
+        picture = Image.open(path).convert("RGB")
+        edited = {
+            "small": picture.reduce(2),
+            "cropped": ImageOps.crop(picture, min(picture.size) // 12),
+            "mirrored": ImageEnhance.Brightness(ImageOps.mirror(picture)).enhance(1.2),
+        }
+        for name, copy in edited.items():
+            copy.save(folder / f"{path.stem}-{name}.jpg", quality=70)
+
+
+def _write_scenes(textures: list[Path], stranger: Path, samples: Path, scenes: Path) -> None:
+    """Each texture's top half is a sample. Its bottom half, with patches of the next one and a stranger, a scene."""
+    samples.mkdir(exist_ok=True)
+    scenes.mkdir(exist_ok=True)
+    pictures, patch = [Image.open(path).convert("RGB") for path in textures], (200, 300, 200 + _PATCH, 300 + _PATCH)
+    for number, (path, picture) in enumerate(zip(textures, pictures)):
+        picture.crop((0, 0, 512, 256)).save(samples / path.name)
+        scene = picture.crop((0, 256, 512, 512))
+        scene.paste(pictures[(number + 1) % len(pictures)].crop(patch), (45 + 40 * number, 27 + 30 * number))
+        if number == 1:
+            scene.paste(Image.open(stranger).convert("RGB").crop(patch), (350, 110))
+        scene.save(scenes / f"scene{number + 1}.png")
+
+
+def write_tasks_page(folder: Path, pictures: list[Path], **resources: Any) -> Path:
+    """Run each task, and return the page that shows them all. The first three `pictures` are 512 x 512 textures."""
+    copies, samples, scenes = (folder / name for name in ("copies", "samples", "scenes"))
+    _write_copies(pictures[-2:], copies)
+    _write_scenes(pictures[:3], pictures[3], samples, scenes)
+    known = Index.build(samples, **_TILES, **resources)
+    results = [
+        gpuret.duplicates([*pictures, copies], **resources),
+        gpuret.locate(Index.build(scenes, **_TILES, **resources), samples / pictures[0].name, (96, 64, 128, 128), k=2),
+        gpuret.classify(known, "source", scenes),
+        gpuret.outliers(known, scenes),
+        gpuret.cluster(Index.build(pictures, "signature", tile=128, **resources)),
+    ]
+    save_page(page := folder / "tasks.html", render([result.report() for result in results]))
+    return page
