@@ -134,13 +134,14 @@ def cluster(run: Run) -> None:
             pictures, labels = _labelled(run, collection, case["part"])
             index = gpuret.Index.build(pictures, case["method"], device=run.device)
             found, classes = gpuret.cluster(index).labels, len(set(labels))
-            seeds = [adjusted_rand_score(labels, gpuret.cluster(index, seed=seed).labels) for seed in range(REPEATS)]
+            others = [gpuret.cluster(index, seed=n).labels for n in range(1, REPEATS) if case["method"] == "signature"]
+            seeds = [adjusted_rand_score(labels, one) for one in (found, *others)]
             run.record(
                 "adjusted Rand index",
                 collection=collection,
                 **case,
                 no_count=adjusted_rand_score(labels, found),
-                over_seeds=[min(seeds), max(seeds)],
+                by_seed=seeds,
                 clusters=len(set(found)),
                 classes=classes,
                 count_given=adjusted_rand_score(labels, gpuret.cluster(index, classes).labels),

@@ -265,7 +265,7 @@ COMMANDS = [
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
 def test_commands_write_every_form_and_keep_names_as_text(command, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for kind, name in enumerate(("<b>", "\"><script>\x1b{{ 1 }}'")):
+    for kind, name in enumerate(("<b>", "\"><script>\x1b\u202e{{ 1 }}'")):
         (tmp_path / "=cmd" / name).mkdir(parents=True)
         for seed in range(3):
             Image.fromarray(texture(kind, seed)).save(tmp_path / "=cmd" / name / f"{seed}.png")
@@ -274,7 +274,7 @@ def test_commands_write_every_form_and_keep_names_as_text(command, cli, tmp_path
     printed = cli(*command, "--html", "page.html").out
     assert "=cmd/" in printed and "\x1b" not in printed
     tags, text = parsed(Path("page.html").read_text("utf-8"))
-    assert "script" not in tags and "img" in tags and "=cmd/<b>/" in text
+    assert "script" not in tags and "img" in tags and "=cmd/<b>/" in text and "\u202e" not in text
     for kind in ("csv", "json", "csv", "json"):
         assert cli(*command, "-o", f"out.{kind}").out == ""
         assert Path(f"out.{kind}").read_bytes().decode() == cli(*command, "--format", kind).out

@@ -10,7 +10,7 @@ from gpuret.index import Index
 from gpuret.report.page import render, save_page
 
 _TILES: dict[str, Any] = {"method": "signature", "tile": 64, "stride": 32}
-_PATCH = 112
+_PATCH = 136
 
 
 def _write_copies(pictures: list[Path], folder: Path) -> None:
@@ -36,7 +36,7 @@ def _write_scenes(textures: list[Path], stranger: Path, samples: Path, scenes: P
         scene = picture.crop((0, 256, 512, 512))
         scene.paste(pictures[(number + 1) % len(pictures)].crop(patch), (45 + 40 * number, 27 + 30 * number))
         if number == 1:
-            scene.paste(Image.open(stranger).convert("RGB").crop(patch), (350, 110))
+            scene.paste(Image.open(stranger).convert("RGB").crop(patch), (350, 100))
         scene.save(scenes / f"scene{number + 1}.png")
 
 
@@ -46,10 +46,11 @@ def write_tasks_page(folder: Path, pictures: list[Path], **resources: Any) -> Pa
     _write_copies(pictures[-2:], copies)
     _write_scenes(pictures[:3], pictures[3], samples, scenes)
     known = Index.build(samples, **_TILES, **resources)
+    searched = Index.build([scenes / "scene2.png", scenes / "scene3.png"], **_TILES, **resources)
     results = [
         gpuret.duplicates([*pictures, copies], **resources),
-        gpuret.locate(Index.build(scenes, **_TILES, **resources), samples / pictures[0].name, (96, 64, 128, 128), k=2),
-        gpuret.classify(known, "source", scenes),
+        gpuret.locate(searched, samples / pictures[0].name, (96, 64, 128, 128), k=1),
+        gpuret.classify(known, [Path(picture).stem for picture in known.pictures], scenes),
         gpuret.outliers(known, scenes),
         gpuret.cluster(Index.build(pictures, "signature", tile=128, **resources)),
     ]

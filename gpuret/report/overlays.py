@@ -16,6 +16,7 @@ CLASS_COLOURS = (
     *("#bfef45", "#800000", "#469990", "#fabed4", "#000075", "#9a6324", "#aaffc3", "#808000"),
 )
 NO_CLASS_COLOUR = "#808080"
+_NO_CLASS_VOTE = 0.25  # tiles across a border often have no class, and should not hide those on either side of it
 
 
 class Outline(NamedTuple):
@@ -54,7 +55,7 @@ class Overlay:
         assert self.classes is not None
         pixels, most = np.zeros((*covered.shape, 4), np.uint8), np.zeros(covered.shape)
         for number in np.unique(self.classes).tolist():
-            votes = self._sums(self.tiles[self.classes == number], 1)
+            votes = self._sums(self.tiles[self.classes == number], 1 if number >= 0 else _NO_CLASS_VOTE)
             pixels[votes > most] = (*ImageColor.getrgb(class_colour(number)), 120)
             most = np.maximum(most, votes)
         return Image.fromarray(pixels)

@@ -8,6 +8,7 @@ Sections and cards may be generators. Only those that the page has room for are 
 
 import base64
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib.resources import files
@@ -28,6 +29,7 @@ LARGE_SIDE = 384
 LARGE_COST = 6
 MAX_PICTURES = 1200
 NOTEBOOK_PICTURES = 200
+_DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")  # spelt out, since they reverse the text after them
 
 
 class Card(NamedTuple):
@@ -72,7 +74,7 @@ def render(reports: Sequence[Report], max_pictures: int = MAX_PICTURES, page: bo
     fitted = [(report, list(_fitting(report.sections, max_pictures // len(reports)))) for report in reports]
     every = [card for _, sections in fitted for one in sections for card in (one.lead, *one.cards) if card]
     pictures = _pictures(every)
-    return _template().render(
+    html: str = _template().render(
         reports=fitted,
         picture_of=lambda card: pictures[id(card.shown), _side(card)][card.position],
         map_of=lambda overlay: _data_uri(overlay.map()),
@@ -81,6 +83,7 @@ def render(reports: Sequence[Report], max_pictures: int = MAX_PICTURES, page: bo
         side=SIDE,
         large_side=LARGE_SIDE,
     )
+    return _DIRECTION_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], html)
 
 
 def save_page(path: PathLike, html: str) -> None:

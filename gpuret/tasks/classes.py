@@ -124,6 +124,8 @@ class Classes(TaskResult):
         new = new[np.lexsort((self.confidence.numpy()[new], self._numbers[new]))]
         groups = np.split(new, np.flatnonzero(np.diff(self._numbers[new])) + 1)
         shown = _SHOWN_TILED if self._pictures.table.tiled else _SHOWN
+        if self._pictures.table.tiled and len(new) <= _SHOWN:  # a few class maps are best seen side by side
+            return Report("Classes", self.summary(), [Section("", map(self._card, np.sort(new).tolist()), len(new))])
         sections = (
             Section(f"{self.labels[group[0]]} · {len(group):,}", map(self._card, group[:shown].tolist()), len(group))
             for group in groups

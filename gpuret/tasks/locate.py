@@ -25,8 +25,12 @@ from gpuret.tasks.pictures import Pictures, enclosing
 from gpuret.tasks.result import TaskResult, check_count, counted
 
 MAX_REGIONS = 1000
-GROWTH = 0.22
-"""A region takes in tiles up to this far along the way from its best distance to the background's, by ratio."""
+GROWTHS = (0.22, 0.4)
+"""A region takes in tiles up to this far along the way from its best distance to the background's, by ratio.
+
+The second is for large regions, whose best tile is the best of many, and so is far better than the usual one.
+"""
+_LARGE = 5  # tiles' areas
 _BACKGROUND_QUANTILE = 0.75
 _HEAT_MAPS = MAX_PICTURES // LARGE_COST  # queries whose tiles' distances are kept; a page has no room for more
 
@@ -105,16 +109,20 @@ def _regions(distances: np.ndarray, background: float, pictures: Pictures, k: in
 def _grown(
     seed: int, page: np.ndarray, free: np.ndarray, background: float, pictures: Pictures
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The near tiles that are connected to `seed`, and all tiles that those overlap."""
+    """The near tiles that touch or overlap in a chain from `seed`, and all tiles that those overlap."""
     tile = pictures.rules.tile or 1
     step = pictures.rules.stride or tile
+    cells = -(-tile // step)
     x, y = -(-pictures.table.rows["box"][page, :2].T // step)  # rounding up gives the tile at the edge its own cell
     grid = np.zeros((y.max() + 1, x.max() + 1), bool)
-    limit = max(free[seed], 0) ** (1 - GROWTH) * max(background, 0) ** GROWTH
-    grid[y, x] = free[page] <= max(free[seed], limit)
-    parts = ndimage.label(grid)[0]
-    region = parts == parts[y[seed - page[0]], x[seed - page[0]]]
-    covered = ndimage.maximum_filter(region, 2 * -(-tile // step) - 1, mode="constant")
+    for growth in GROWTHS:
+        limit = max(free[seed], 0) ** (1 - growth) * max(background, 0) ** growth
+        grid[y, x] = free[page] <= max(free[seed], limit)
+        parts = ndimage.label(ndimage.maximum_filter(grid, cells, mode="constant"))[0]
+        region = grid & (parts == parts[y[seed - page[0]], x[seed - page[0]]])
+        if region.sum() < _LARGE * (tile / step) ** 2:
+            break
+    covered = ndimage.maximum_filter(region, 2 * cells - 1, mode="constant")
     return page[region[y, x]], page[covered[y, x]]
 
 
