@@ -19,11 +19,10 @@ from gpuret.runtime.device import Resources
 from gpuret.store.collection import Collection
 from gpuret.store.rows import Change, RowTable
 
-METHODS = ("signature", "copula")
 PARTS = ("tuning", "held-out", "all")
 REPEATS = 5
 STRANGERS = 5
-PATCHES = 100
+PATCHES = 200
 
 
 def _in_part(is_tuning: np.ndarray, part: str) -> np.ndarray:
@@ -48,7 +47,9 @@ def _labelled(run: Run, collection: str, part: str, tile: int = 128) -> tuple[li
 
 
 def _cases() -> Iterator[dict[str, str]]:
-    return ({"method": method, "part": part} for method in METHODS for part in PARTS)
+    """The signature on each part, and the default method on all."""
+    yield from ({"method": "signature", "part": part} for part in PARTS)
+    yield {"method": "copula", "part": "all"}
 
 
 def _overlap(a: tuple[int, ...], b: tuple[int, ...]) -> float:
@@ -133,13 +134,14 @@ def cluster(run: Run) -> None:
             pictures, labels = _labelled(run, collection, case["part"])
             index = gpuret.Index.build(pictures, case["method"], device=run.device)
             found, classes = gpuret.cluster(index).labels, len(set(labels))
-            seeds = [adjusted_rand_score(labels, gpuret.cluster(index, seed=seed).labels) for seed in range(REPEATS)]
+            others = [gpuret.cluster(index, seed=n).labels for n in range(1, REPEATS) if case["method"] == "signature"]
+            seeds = [adjusted_rand_score(labels, one) for one in (found, *others)]
             run.record(
                 "adjusted Rand index",
                 collection=collection,
                 **case,
                 no_count=adjusted_rand_score(labels, found),
-                over_seeds=[min(seeds), max(seeds)],
+                by_seed=seeds,
                 clusters=len(set(found)),
                 classes=classes,
                 count_given=adjusted_rand_score(labels, gpuret.cluster(index, classes).labels),

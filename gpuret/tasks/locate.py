@@ -25,14 +25,18 @@ from gpuret.tasks.pictures import Pictures, enclosing
 from gpuret.tasks.result import TaskResult, check_count, counted
 
 MAX_REGIONS = 1000
-GROWTH = 0.22
-"""A region takes in tiles up to this far along the way from its best distance to the background's, by ratio."""
+GROWTHS = (0.22, 0.4)
+"""A region takes in tiles up to this far along the way from its best distance to the background's, by ratio.
+
+The second is for large regions, whose best tile is the best of many, and so is far better than the usual one.
+"""
+_LARGE = 5  # tiles' areas
 _BACKGROUND_QUANTILE = 0.75
 _HEAT_MAPS = MAX_PICTURES // LARGE_COST  # queries whose tiles' distances are kept; a page has no room for more
 
 
 class Region(NamedTuple):
-    """Neighbouring tiles that resemble a query: the box around them, and the distance of the nearest."""
+    """Neighbouring tiles that resemble a query: the box around them, and the least of their mean distances to its tiles."""
 
     picture: str
     box: Box
@@ -71,16 +75,19 @@ def locate(
 
 
 def _distances(engine: Engine, queries: Queries) -> Iterator[np.ndarray]:
-    """For each query, every row's distance to the nearest of its tiles, (N,)."""
+    """For each query, every row's mean distance to its tiles, (N,).
+
+    The nearest of its tiles would not do: a corner of background in the query would find all of the background.
+    """
     starts, device = queries.table.first_rows, engine.resources.device
     owners = torch.from_numpy(queries.table.rows["file"].astype(np.int64)).to(device)
     for span in spans(len(starts) - 1, engine.resources.count("matrix to rank", 4 * len(engine))):
         tiles = range(starts[span.start], starts[span.stop])
-        which = owners[tiles.start : tiles.stop, None] - span.start
-        least = torch.full((len(span), len(engine)), torch.inf, dtype=torch.float32, device=device)
+        which = owners[tiles.start : tiles.stop] - span.start
+        sums = torch.zeros((len(span), len(engine)), dtype=torch.float32, device=device)
         for rows, columns, values in blocks(engine.scorer(take(queries.features, tiles)), quiet=True):
-            least[:, columns].scatter_reduce_(0, which[rows].expand_as(values), values, "amin")
-        yield from least.cpu().numpy()
+            sums[:, columns].index_add_(0, which[rows], values)
+        yield from sums.cpu().numpy() / np.diff(starts[span.start : span.stop + 1]).astype(np.float32)[:, None]
 
 
 def _regions(distances: np.ndarray, background: float, pictures: Pictures, k: int) -> Iterator[tuple[int, Region]]:
@@ -102,16 +109,20 @@ def _regions(distances: np.ndarray, background: float, pictures: Pictures, k: in
 def _grown(
     seed: int, page: np.ndarray, free: np.ndarray, background: float, pictures: Pictures
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The near tiles that are connected to `seed`, and all tiles that those overlap."""
+    """The near tiles that touch or overlap in a chain from `seed`, and all tiles that those overlap."""
     tile = pictures.rules.tile or 1
     step = pictures.rules.stride or tile
+    cells = -(-tile // step)
     x, y = -(-pictures.table.rows["box"][page, :2].T // step)  # rounding up gives the tile at the edge its own cell
     grid = np.zeros((y.max() + 1, x.max() + 1), bool)
-    limit = max(free[seed], 0) ** (1 - GROWTH) * max(background, 0) ** GROWTH
-    grid[y, x] = free[page] <= max(free[seed], limit)
-    parts = ndimage.label(grid)[0]
-    region = parts == parts[y[seed - page[0]], x[seed - page[0]]]
-    covered = ndimage.maximum_filter(region, 2 * -(-tile // step) - 1, mode="constant")
+    for growth in GROWTHS:
+        limit = max(free[seed], 0) ** (1 - growth) * max(background, 0) ** growth
+        grid[y, x] = free[page] <= max(free[seed], limit)
+        parts = ndimage.label(ndimage.maximum_filter(grid, cells, mode="constant"))[0]
+        region = grid & (parts == parts[y[seed - page[0]], x[seed - page[0]]])
+        if region.sum() < _LARGE * (tile / step) ** 2:
+            break
+    covered = ndimage.maximum_filter(region, 2 * cells - 1, mode="constant")
     return page[region[y, x]], page[covered[y, x]]
 
 
