@@ -50,6 +50,7 @@ EDITS = {
     "frames": lambda image: ImageOps.expand(ImageOps.expand(image, 20, "white"), 15, "red"),
     "rotated": lambda image: image.rotate(4, Image.Resampling.BICUBIC),
     "rotated on a larger canvas": lambda image: image.rotate(-4, Image.Resampling.BICUBIC, expand=True),
+    "framed and rotated": lambda image: ImageOps.expand(image, 10, "green").rotate(3, Image.Resampling.BICUBIC),
     "darker and cropped": lambda image: ImageEnhance.Brightness(image).enhance(0.6).crop((9, 9, 150, 110)),
 } | {turn.name: lambda image, turn=turn: image.crop((0, 12, 136, 120)).transpose(turn) for turn in Image.Transpose}
 

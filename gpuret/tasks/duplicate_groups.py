@@ -32,6 +32,12 @@ class _Match(NamedTuple):
     """(3, 3): from the other picture's thumbnail to this one's."""
     similarity: float
 
+    @property
+    def is_tilted(self) -> bool:
+        """Whether the warp rotates by more than about half a degree, besides any quarter turns."""
+        smaller, larger = sorted(map(abs, self.warp[0, :2].tolist()))
+        return bool(smaller > 0.01 * larger)
+
 
 _Graph = dict[int, dict[int, _Match]]
 """For each picture, its matches by the other picture's number."""
@@ -117,7 +123,11 @@ class Grouping:
 
         It yields the pairs that it needs compared, so that all sets share batches.
         """
-        ranks = self._ranker.ranks({same: area for number, area in areas.items() for same in self._identical[number]})
+        tilted = (n for n in areas if any(match.is_tilted for match in self._graph[n].values()))
+        ranks = self._ranker.ranks(
+            {same: area for number, area in areas.items() for same in self._identical[number]},
+            {same for number in tilted for same in self._identical[number]},
+        )
         taken: set[int] = set()
         for kept in sorted(areas, key=ranks.__getitem__):
             if kept in taken:

@@ -1,7 +1,7 @@
 """Which of several copies to keep, and why."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from gpuret.tasks.duplicate_pictures import Pictures
@@ -14,6 +14,7 @@ class Rank(NamedTuple):
 
     is_not_against: bool
     is_link: bool
+    is_rotated: bool
     cropping: int
     shrinking: int
     border: int
@@ -31,6 +32,7 @@ class Words(NamedTuple):
 _WORDS = (
     Words("in against", "copy of a picture in against"),
     Words("not a link", "symbolic link"),
+    Words("not rotated", "rotated"),
     Words("least cropped", "cropped"),
     Words("largest", "smaller"),
     Words("least border", "has a border"),
@@ -59,14 +61,18 @@ class Ranker:
         content = pictures.features["content"] * pictures.features["filled"]
         self._content, self._pixels = content.tolist(), (pictures.sizes.prod(1) * content).tolist()
 
-    def ranks(self, areas: dict[int, float]) -> dict[int, Rank]:
-        """By number, the ranks of copies whose thumbnails cover these `areas` of their common scene."""
+    def ranks(self, areas: dict[int, float], tilted: Container[int] = ()) -> dict[int, Rank]:
+        """By number, the ranks of copies whose thumbnails cover these `areas` of their common scene.
+
+        Those that are `tilted` against a copy, and have blank corners, are taken to be the rotated ones.
+        """
         numbers = list(areas)
-        cropping = _shortfalls([areas[n] * self._filled[n] for n in numbers], [0] * len(numbers))
-        shrinking = _shortfalls([self._pixels[n] for n in numbers], cropping)
-        border = _shortfalls([self._content[n] for n in numbers], list(zip(cropping, shrinking)))
+        rotated = [n in tilted and self._filled[n] < 1 for n in numbers]
+        cropping = _shortfalls([areas[n] * self._filled[n] for n in numbers], rotated)
+        shrinking = _shortfalls([self._pixels[n] for n in numbers], list(zip(rotated, cropping)))
+        border = _shortfalls([self._content[n] for n in numbers], list(zip(rotated, cropping, shrinking)))
         ranks = {}
-        for number, *faults in zip(numbers, cropping, shrinking, border):
+        for number, *faults in zip(numbers, rotated, cropping, shrinking, border):
             file = self._pictures.on_disk(number)
             ranks[number] = Rank._make((not self._is_against[number], file.is_link, *faults, -file.size, number))
         return ranks
