@@ -119,7 +119,7 @@ class CandidateSearch:
         self._filed = [(places // _FILINGS, turns) for places, turns in self._by_cell(filed.flatten())]
 
     def pairs(self, queries: Tensor) -> Pairs:
-        """The best few candidates for each of the pictures numbered `queries` (Q,), on the CPU."""
+        """The best few candidates for each of the pictures numbered `queries` (Q,) in turn, best first, on the CPU."""
         found, size = [], self._resources.count("prepared rows", _VIEWS * _VIEW_BYTES)
         if self._resources.device.type == "cpu":
             size = min(size, _CPU_BLOCK)

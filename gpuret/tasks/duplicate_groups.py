@@ -15,7 +15,7 @@ from gpuret.tasks.duplicate_candidates import CandidateSearch, Pairs
 from gpuret.tasks.duplicate_pictures import Pictures
 from gpuret.tasks.duplicate_ranking import Rank, Ranker, deciding, why_kept
 
-_MOST_SEARCHES = 8
+_MOST_SEARCHES = 16  # each at least halves the sets of a crowd
 _LARGEST_LOG_AREA = 300  # a long chain of zooms must not overflow
 
 
@@ -83,6 +83,15 @@ class Grouping:
         matches = map(_Match, pairs.warps.double().numpy(), similarities.tolist())
         return zip(pairs.first.tolist(), pairs.second.tolist(), matches)
 
+    def _link(self, pairs: Pairs) -> list[int]:
+        """Add the pairs that are copies to the graph. Returns the first picture of each."""
+        matched = []
+        for first, second, match in self._verify(pairs):
+            self._graph[first][second] = match
+            self._graph[second][first] = match._replace(warp=np.linalg.inv(match.warp))
+            matched.append(first)
+        return matched
+
     def _match(self) -> None:
         """Fill the graph. Close copies crowd out each other's candidates, so one of each set is searched for again."""
         can_match = (~self._pictures.features["is_flat"].numpy() & ~self._pictures.has_more_pages).tolist()
@@ -91,12 +100,12 @@ class Grouping:
             if not queries or len(among) < 2:
                 return
             search = CandidateSearch(self._pictures.features["thumbnail"], torch.tensor(among), self._resources)
-            matched = set()
-            for first, second, match in self._verify(search.pairs(torch.tensor(queries))):
-                self._graph[first][second] = match
-                self._graph[second][first] = match._replace(warp=np.linalg.inv(match.warp))
-                matched.add(first)
-            grown = self._components(sorted(matched))
+            pairs = search.pairs(torch.tensor(queries))
+            # A picture that matches its best candidate leaves the others to the next search.
+            is_best = pairs.first.diff(prepend=torch.tensor([-1])) != 0
+            matched = self._link(pairs.take(is_best))
+            matched += self._link(pairs.take(~is_best & ~torch.isin(pairs.first, torch.tensor(matched))))
+            grown = self._components(matched)
             queries = [max(areas, key=areas.__getitem__) for areas in grown]
             among = sorted(set(among).difference(*grown).union(queries))
 

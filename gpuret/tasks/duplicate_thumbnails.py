@@ -57,7 +57,9 @@ def _luminance(pixels: Tensor) -> Tensor:
 def _squashed(pixels: Tensor) -> Features:
     """RGB (B, 3, H, W) -> `gray` (B, _TRIM_SIDE, _TRIM_SIDE), and a `sample` (B, 3, _SAMPLE_SIDE, _SAMPLE_SIDE)."""
     gray = interpolate(_luminance(pixels), (_TRIM_SIDE, _TRIM_SIDE), mode="bilinear", antialias=True)
-    return {"gray": gray[:, 0], "sample": interpolate(pixels, (_SAMPLE_SIDE, _SAMPLE_SIDE), mode="nearest-exact")}
+    odd = torch.arange(1, 2 * _SAMPLE_SIDE, 2, device=pixels.device)
+    rows, columns = (odd * length // (2 * _SAMPLE_SIDE) for length in pixels.shape[2:])
+    return {"gray": gray[:, 0], "sample": pixels.index_select(2, rows)[..., columns]}
 
 
 def _describe(squashed: Features) -> Features:
