@@ -25,18 +25,18 @@ from gpuret.tasks.pictures import Pictures, enclosing
 from gpuret.tasks.result import TaskResult, check_count, counted
 
 MAX_REGIONS = 1000
-GROWTHS = (0.22, 0.4)
+GROWTHS = (0.18, 0.4)
 """A region takes in tiles up to this far along the way from its best distance to the background's, by ratio.
 
 The second is for large regions, whose best tile is the best of many, and so is far better than the usual one.
 """
-_LARGE = 5  # tiles' areas
+_LARGE = 8  # tiles' areas
 _BACKGROUND_QUANTILE = 0.75
 _HEAT_MAPS = MAX_PICTURES // LARGE_COST  # queries whose tiles' distances are kept; a page has no room for more
 
 
 class Region(NamedTuple):
-    """Neighbouring tiles that resemble a query: the box around them, and the least of their mean distances to its tiles."""
+    """Neighbouring tiles that resemble a query: the box around them, and the distance of the best."""
 
     picture: str
     box: Box

@@ -37,7 +37,7 @@ def outliers(
 
     A row's score is its mean distance to its `k` nearest rows in other pictures, and a picture has the score of its
     oddest row. The tiles of an index's only picture are compared with those that they do not overlap.
-    Raises UsageError if there is nothing to compare with, and ImageError for a query that cannot be used.
+    Raises UsageError if the index is empty, and ImageError for a query that cannot be used.
     """
     check_count("k", k)
     now = index.snapshot()
