@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpuret.report.gallery import gallery
 from gpuret.report.outputs import check_output, output_file
+from gpuret.report.page import save_page
 from gpuret.report.tables import write_csv
 from gpuret.report.views import Shown
 from gpuret.runtime.errors import require
@@ -93,14 +94,20 @@ class Hits:
         return ["query", "rank", "key", "distance"], rows
 
     def save(self, path: PathLike) -> None:
-        """Write FILE.npz (`indices`, `distances`, `keys`, and `indptr` for a radius) or FILE.csv."""
+        """Write FILE.csv or FILE.npz.
+
+        The arrays are `indices`, `distances` and `keys`, with `indptr` for a radius, and `queries` unless these are
+        the rows themselves.
+        """
         as_csv = graph_format(path) == ".csv"
         with output_file(path, text=as_csv) as file:
             if as_csv:
-                write_csv(file, *self.table())  # type: ignore[arg-type]
+                write_csv(file, *self.table())
                 return
             tensors = {"indices": self.indices, "distances": self.distances, "indptr": self.indptr}
             arrays = {name: value.cpu().numpy() for name, value in tensors.items() if value is not None}
+            if not self.leaves_self_out:
+                arrays["queries"] = np.array(self.queries, dtype=str)
             np.savez(file, keys=np.array(list(self.shown_rows.keys), dtype=str), **arrays)  # type: ignore[arg-type]
 
     def quantiles(self, shares: tuple[float, ...] = (0.01, 0.1, 0.5, 0.9, 0.99)) -> dict[str, dict[float, float]]:
@@ -117,9 +124,7 @@ class Hits:
     def save_html(self, path: PathLike) -> None:
         """Write that page."""
         check_output(path)
-        page = self.to_html()
-        with output_file(path) as file:
-            file.write(page.encode(errors="backslashreplace"))
+        save_page(path, self.to_html())
 
     def _repr_html_(self) -> str:
         return self.to_html(NOTEBOOK_QUERIES, page=False)

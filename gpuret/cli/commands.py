@@ -1,30 +1,37 @@
 """One function a command: arguments in, a call to the library, printing out."""
 
 import json
+import os
 import platform
 import time
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+import gpuret
 from gpuret import __version__
-from gpuret.cli.printing import print_figures, print_hits, print_table, visible
+from gpuret.cli.printing import print_figures, print_hits, print_result, print_table, visible
 from gpuret.index import Index
 from gpuret.ingest.rules import Rules
 from gpuret.jobs import upkeep
 from gpuret.jobs.indexing import Summary, index_into
 from gpuret.kernels import kernel_name
-from gpuret.report.outputs import check_output, output_file
+from gpuret.report.outputs import check_output, check_outside_indexes, output_file
 from gpuret.runtime.device import resolve_device
 from gpuret.runtime.errors import GpuretError, StoreError, require
+from gpuret.runtime.files import check_writable
 from gpuret.runtime.progress import log, size_text
 from gpuret.runtime.ranks import launched_team
 from gpuret.search.matrix import matrix
 from gpuret.store.folder import Folder
+from gpuret.tasks.result import TaskResult, table_format
+
+AnyResult = TypeVar("AnyResult", bound=TaskResult)
 
 
 def dispatch(args: Namespace) -> None:
@@ -70,6 +77,17 @@ def _request(args: Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in ("k", "radius", "shortlist", "rerank")}
 
 
+def _reading(args: Namespace) -> dict[str, Any]:
+    return {"value_range": args.value_range, "workers": args.workers}
+
+
+def _load_two(args: Namespace) -> tuple[Index, Index]:
+    """The index of the rows and that of the columns, which is the same one unless another is named."""
+    rows = _load(args)
+    is_other = args.other and os.path.realpath(args.other) != os.path.realpath(args.index)
+    return rows, Index.load(args.other, rows.device, args.memory) if is_other else rows
+
+
 def index(args: Namespace) -> None:
     began = time.monotonic()
     with launched_team() as team:
@@ -95,13 +113,14 @@ def _summary_text(done: Summary, args: Namespace) -> str:
 
 def search(args: Namespace) -> None:
     require(bool(args.queries) != bool(args.key), "give either pictures to search for, or --key")
+    require(not (args.key and args.box), "--box takes part of a picture, so it cannot be used with --key")
     if args.html:
         check_output(args.html, args.queries)
     loaded = _load(args)
     if args.key:
         hits = loaded.search_keys(args.key, **_request(args))
     else:
-        hits = loaded.search(args.queries, value_range=args.value_range, workers=args.workers, **_request(args))
+        hits = loaded.search(args.queries, box=args.box, **_reading(args), **_request(args))
     if args.html:
         hits.save_html(args.html)
     print_hits(hits, args.format)
@@ -109,8 +128,7 @@ def search(args: Namespace) -> None:
 
 def pairwise(args: Namespace) -> None:
     with launched_team() as team:
-        rows = _load(args)
-        columns = Index.load(args.other, rows.device, args.memory) if args.other else rows
+        rows, columns = _load_two(args)
         rows.write_pairwise(args.output, columns, team=team)
         keys = Path(args.output).with_suffix(".keys.json")
         log.info("%s: %s x %s distances, with their keys in %s", args.output, len(rows), len(columns), keys)
@@ -118,11 +136,67 @@ def pairwise(args: Namespace) -> None:
 
 def knn(args: Namespace) -> None:
     with launched_team() as team:
-        if (hits := _load(args).write_knn(args.output, **_request(args), team=team)) is not None:
+        rows, columns = _load_two(args)
+        if (hits := rows.write_knn(args.output, other=columns, **_request(args), team=team)) is not None:
             log.info("%s: %s neighbours of %s rows", args.output, f"{hits.indices.numel():,}", f"{len(hits):,}")
             for name, quantiles in hits.quantiles().items():
                 listed = ", ".join(f"{share:.0%} {value:.3g}" for share, value in quantiles.items())
                 log.info("distance quantiles, %s neighbours: %s", name, listed)
+
+
+def _run_task(args: Namespace, task: Callable[[], AnyResult], inputs: Sequence[str] = ()) -> AnyResult:
+    """Check the outputs, do the work, and write or print its result."""
+    if args.output:
+        kind = table_format(args.output)
+        require(args.format in (None, kind), f"--format {args.format} does not fit {args.output}; leave it out")
+    outputs = [path for path in (args.output, args.html) if path]
+    _check_distinct(outputs)
+    for path in outputs:
+        check_output(path, inputs)
+    result = task()
+    if args.output:
+        result.save(args.output)
+    if args.html:
+        result.save_html(args.html)
+    if not args.output:
+        print_result(result, args.format or "table")
+    log.info("%s", result.summary())
+    return result
+
+
+def _check_distinct(paths: Sequence[str]) -> None:
+    require(len(set(map(os.path.realpath, paths))) == len(paths), "two outputs are one file; give each its own name")
+
+
+def duplicates(args: Namespace) -> None:
+    inputs = [*args.sources, *(args.against or ())]
+    if args.drop_list:  # whether a list that is there already may stay is known only after the work
+        _check_distinct([path for path in (args.drop_list, args.output, args.html) if path])
+        check_writable(Path(args.drop_list))
+        check_outside_indexes(args.drop_list)
+    how = {"strict": args.strict, "bands": args.bands, **_reading(args)}
+    how |= {} if args.max_pixels is None else {"max_pixels": args.max_pixels}
+    result = _run_task(args, lambda: gpuret.duplicates(args.sources, args.against, **how, **_resources(args)), inputs)
+    if args.drop_list:
+        result.save_drop_list(args.drop_list)
+
+
+def locate(args: Namespace) -> None:
+    _run_task(args, lambda: gpuret.locate(_load(args), args.queries, args.box, args.k, **_reading(args)), args.queries)
+
+
+def classify(args: Namespace) -> None:
+    how = {"queries": args.queries or None, "unknown": not args.no_unknown, **_reading(args)}
+    _run_task(args, lambda: gpuret.classify(_load(args), args.labels, **how), [*args.queries, args.labels])
+
+
+def outliers(args: Namespace) -> None:
+    how = {"queries": args.queries or None, "k": args.k, **_reading(args)}
+    _run_task(args, lambda: gpuret.outliers(_load(args), **how), args.queries)
+
+
+def cluster(args: Namespace) -> None:
+    _run_task(args, lambda: gpuret.cluster(_load(args), args.n, resolution=args.resolution, seed=args.seed))
 
 
 def evaluate(args: Namespace) -> None:
@@ -215,11 +289,12 @@ def diagnose(args: Namespace) -> None:
 def demo(args: Namespace) -> None:
     from gpuret.cli.demo import run_demo
 
-    hits, scores, page = run_demo(Path(args.output), **_resources(args))
+    hits, scores, page, tasks_page = run_demo(Path(args.output), **_resources(args))
     print_hits(hits)
     print()
     print_figures("source", [*scores.per_class.items(), (f"all {scores.queries} tiles", scores)])
-    log.info("open %s to see the results", page)
+    log.info("open %s to see the searches", page)
+    log.info("open %s to see copies, places, classes, outliers and clusters", tasks_page)
 
 
 def info(args: Namespace) -> None:
