@@ -24,7 +24,7 @@ class Copula(SubbandModel):
     """
 
     name = "copula"
-    cpu_batch_pixels = 1 << 21  # its fit takes thousands of small operations
+    cpu_batch_pixels = 3 << 19  # its fit takes thousands of small operations
     gaussian: ClassVar[bool] = False
 
     normalize: bool = True

@@ -41,7 +41,6 @@ class Signature(Calibrated):
     """A calibrated vector of wavelet and colour statistics: `vector` (N, dims), compared by Euclidean distance."""
 
     name = "signature"
-    cpu_batch_pixels = 3 << 17
     calibration_rows = 8192
 
     dims: Annotated[int, Meta(ge=2, le=128)] = 64
