@@ -26,6 +26,13 @@ def decode_all(paths: list[Path]) -> None:
             pass
 
 
+def label_list(run: Run, paths: list[Path]) -> Path:
+    """Arbitrary classes of ten."""
+    path = run.scratch() / "labels.csv"
+    path.write_text("".join(f"{one},{number // 10}\n" for number, one in enumerate(paths)))
+    return path
+
+
 def start_up(run: Run) -> None:
     run.record("gpuret --help", seconds=min(run.command("--help").seconds for _ in range(3)))
     run.record("python -c 'import torch'", seconds=min(spawn(["-c", "import torch"]).seconds for _ in range(3)))
@@ -93,7 +100,7 @@ def _method(run: Run, name: str, tiles: list[np.ndarray], tile_folder: Path, pho
         "search": ["search", folder / "c", tile_files[0]],
         "pairwise": ["pairwise", folder / "c", "-o", folder / "d.npy"],
         "knn": ["knn", folder / "c", "-k", 16, "-o", folder / "k.npz"],
-        "evaluate": ["evaluate", folder / "c", "--labels", "folder"],
+        "evaluate": ["evaluate", folder / "c", "--labels", label_list(run, tile_files)],
     }
     record("command line", **{what: run.command(*arguments).seconds for what, arguments in commands.items()})
 
@@ -139,7 +146,7 @@ def large_inputs(run: Run) -> None:
                 run.record(
                     "gpuret search, 20,000", method=name, seconds=run.command("search", stored, paths[0]).seconds
                 )
-                sampled = run.command("evaluate", stored, "--labels", "folder", "--queries", 20).seconds
+                sampled = run.command("evaluate", stored, "--labels", label_list(run, paths), "--queries", 20).seconds
                 run.record("gpuret evaluate --queries 20, 20,000", method=name, seconds=sampled)
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuret.runtime.errors import GpuretError, ImageError, StoreError, UsageError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `gpuret --help` does not wait for torch.
 _HOMES = {

@@ -2,12 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 import gpuret
 from gpuret import kernels
@@ -32,6 +34,8 @@ def run_twins(mode, module):
 @needs_triton
 @pytest.mark.parametrize("module", twins.MODULES)
 def test_triton_equals_pytorch_in_the_interpreter(module):
+    if Version(version("triton")) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
+        pytest.skip("with NumPy 2.4, the interpreter of Triton 3.6 fails on loops with a run-time bound")
     assert run_twins("interpret", module).split() == [check.__name__ for check in twins.checks(module)]
 
 

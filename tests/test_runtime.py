@@ -214,7 +214,8 @@ def precisions():
 
 def test_precisions_come_back_pinned_or_inherited_as_they_were(precisions):
     def after_changes(*changes):
-        return [precisions(*values) or torch.backends.cuda.matmul.fp32_precision for values in changes]
+        backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+        return [precisions(*values) or [backend.fp32_precision for backend in backends] for values in changes]
 
     changes = [(), ("ieee",), ("tf32",), ("none", "ieee"), ("none", "tf32")]
     for values in itertools.product(("none", "ieee", "tf32"), repeat=3):
@@ -224,7 +225,6 @@ def test_precisions_come_back_pinned_or_inherited_as_they_were(precisions):
         with device.true_float32():
             assert torch.backends.cuda.matmul.fp32_precision != "tf32" != torch.backends.mkldnn.matmul.fp32_precision
         assert after_changes(*changes) == expected, values
-        assert torch.backends.mkldnn.matmul.fp32_precision == "none"
 
 
 def test_threads_may_leave_true_float32_in_any_order(precisions):

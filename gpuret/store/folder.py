@@ -100,22 +100,25 @@ class Folder:
         path = self.check_size(blob)
         with self._naming_damage(blob):
             if blob.size < MAPPED_FROM_BYTES:
-                unchecked = []
-                tensors = safetensors.torch.load(_verified(path.read_bytes(), blob.checksum))
-            else:
-                tensors = safetensors.torch.load_file(path)
-                try:
-                    unchecked = [torch.from_file(str(path), False, blob.size, dtype=torch.uint8, device="cpu")]
-                except RuntimeError:
-                    path.stat()  # a writer may have deleted it just now
-                    raise
+                return _features(safetensors.torch.load(_verified(path.read_bytes(), blob.checksum))).copy
+            try:
+                held = [torch.from_file(str(path := path.absolute()), False, blob.size, dtype=torch.uint8)]
+            except RuntimeError:
+                path.stat()  # a writer may have deleted it just now
+                raise
+        tensors: Features = {}
 
+        @cpu_by_default()
         def checked() -> Features:
             with self._naming_damage(blob):
-                for whole in unchecked[:1]:
-                    _verified(whole.numpy().data, blob.checksum)
-                unchecked.clear()
-            return {name: tensors[name] for name in sorted(tensors) if name != CHANGE}
+                for whole in held[:1]:
+                    data = _verified(whole.numpy().data, blob.checksum)
+                    try:
+                        tensors.update(safetensors.torch.load_file(path))
+                    except FileNotFoundError:  # deleted since, so only this mapping still has it
+                        tensors.update(safetensors.torch.load(data.tobytes()))
+                held.clear()
+            return _features(tensors)
 
         return checked
 
@@ -197,6 +200,10 @@ class Folder:
         manifest.revision, manifest.compacted_from = token(), compacted_from
         with atomic(self.manifest_path) as file:
             file.write(manifest.encode())
+
+
+def _features(tensors: Features) -> Features:
+    return {name: tensors[name] for name in sorted(tensors) if name != CHANGE}
 
 
 def _holds_only_scaffolding(path: Path) -> bool:

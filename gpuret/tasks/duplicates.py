@@ -15,7 +15,7 @@ from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import log
 from gpuret.tasks.duplicate_groups import Copy, Grouping
 from gpuret.tasks.duplicate_pictures import Pictures, read_pictures
-from gpuret.tasks.result import TaskResult
+from gpuret.tasks.result import TaskResult, counted
 
 _LONGEST_SIDE = 2048  # so that no picture exceeds `Rules.max_area`, and is seen through windows
 _SHOWN_COPIES = 24
@@ -66,14 +66,14 @@ class Duplicates(TaskResult):
             yield {"group": number, "keep": keys[0], "reason": group[0].reason, "drop": dropped}
 
     def summary(self) -> str:
-        text = f"Found {_counted(len(self._paths), 'copy', 'copies')} to drop"
-        text += f" in {_counted(len(self.groups), 'group', 'groups')}," * bool(self.groups)
-        text += f" among {_counted(len(self._shown) - self._against, 'picture', 'pictures')}"
+        text = f"Found {counted(len(self._paths), 'copy', 'copies')} to drop"
+        text += f" in {counted(len(self.groups), 'group', 'groups')}," * bool(self.groups)
+        text += f" among {counted(len(self._shown) - self._against, 'picture', 'pictures')}"
         text += f" checked against {self._against:,}." if self._against else "."
         if self.links:
-            text += f" Left out {_counted(len(self.links), 'further path', 'further paths')} to the same files."
+            text += f" Left out {counted(len(self.links), 'further path', 'further paths')} to the same files."
         if self.skipped:
-            text += f" Skipped {_counted(len(self.skipped), 'picture', 'pictures')} that could not be used."
+            text += f" Skipped {counted(len(self.skipped), 'picture', 'pictures')} that could not be used."
         return text
 
     def report(self) -> Report:
@@ -87,10 +87,6 @@ class Duplicates(TaskResult):
 
         sections = (section(number, group) for number, group in enumerate(self._groups, 1))
         return Report("Duplicates", self.summary(), sections, len(self._groups), "groups")
-
-
-def _counted(count: int, one: str, many: str) -> str:
-    return f"{count:,} {one if count == 1 else many}"
 
 
 def duplicates(
