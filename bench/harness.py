@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
@@ -157,12 +158,16 @@ class Finished:
 
 
 def spawn(arguments: list[str], **variables: str) -> Finished:
-    """Run Python. Its peak resident size is polled, since a child's own count starts from its parent's."""
+    """Run Python. Its resident size and its workers' are polled, since a child's own peak starts from its parent's."""
     with tempfile.TemporaryFile("w+") as log:
-        began, peak = time.perf_counter(), 0
+        began, peak, polls, workers = time.perf_counter(), 0, 0, []
         process = psutil.Popen([sys.executable, *arguments], env=os.environ | variables, stdout=log, stderr=log)
         while process.poll() is None:
-            peak = max(peak, process.memory_info().rss)
+            with suppress(psutil.Error):  # a process may end at any moment
+                if polls % 50 == 0:
+                    workers = process.children()
+                polls += 1
+                peak = max(peak, sum(one.memory_info().rss for one in (process, *workers) if one.is_running()))
             time.sleep(0.005)
         seconds = time.perf_counter() - began
         log.seek(0)
