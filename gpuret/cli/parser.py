@@ -172,6 +172,7 @@ def _task_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """The parser of all commands."""
     parser = _Parser(prog="gpuret", description="Retrieve images by texture, on a GPU or a CPU.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"gpuret {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -52,6 +52,7 @@ def _cell_text(cell: object) -> object:
 
 
 def print_hits(hits: "Hits", style: str = "table") -> None:
+    """Print each query's hits as a table, CSV or JSON."""
     if style == "csv":
         _keep_bytes_of_names()
         write_csv(sys.stdout, *hits.table())
@@ -66,5 +67,6 @@ def print_hits(hits: "Hits", style: str = "table") -> None:
 
 
 def print_figures(heading: str, rows: Iterable[tuple[str, "Figures"]]) -> None:
+    """Print a table of retrieval scores, a row for each name."""
     lines = [(name, *(f"{value:.2f}" for value in astuple(figures)[:5])) for name, figures in rows]
     print_table([(heading, "retrieval rate %", "P@10 %", "P@20 %", "mAP %", "mean rank"), *lines], "<>>>>>")

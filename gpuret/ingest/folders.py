@@ -48,7 +48,6 @@ class Lister:
     """The names of the archives that were listed without a problem."""
     passed_over: Counter[str] = field(default_factory=Counter)
     """Other files, counted by suffix."""
-    _seen: set[str] = field(default_factory=set)
 
     def expand(self, sources: Sequence[str]) -> list[str]:
         """Check the sources, replace each list by its paths, and make roots of their folders."""
@@ -73,13 +72,16 @@ class Lister:
             self.scopes[prefix] = self.scopes.get(prefix) or deep
         return expanded
 
-    def listings(self, paths: Sequence[str], place: int) -> Iterator[Listing]:
-        """The pictures at some expanded paths, each once. An empty listing means that archives are being listed."""
+    def listings(self, paths: Sequence[str], place: int, seen: set[str]) -> Iterator[Listing]:
+        """The pictures at some expanded paths, less those `seen`, to which they are added.
+
+        An empty listing means that archives are being listed.
+        """
         for listing in self._listings(paths):
-            if not self._seen.isdisjoint(listing.names) or len(set(listing.names)) < len(listing):
-                firsts = {name: i for i, name in reversed(list(enumerate(listing.names))) if name not in self._seen}
+            if not seen.isdisjoint(listing.names) or len(set(listing.names)) < len(listing):
+                firsts = {name: i for i, name in reversed(list(enumerate(listing.names))) if name not in seen}
                 listing = listing[sorted(firsts.values())]
-            self._seen.update(listing.names)
+            seen.update(listing.names)
             listing.facts["place"] = place
             yield listing
 

@@ -66,12 +66,12 @@ def list_images(images: Images, lister: Lister, naming: Naming, banded: bool, in
     Objects keep their order. Paths given together share a place, and so follow their names, unless
     `in_order` or keys were given; then only the pictures within one source follow their names.
     """
-    place = 0
+    place, seen = 0, set[str]()
     for kind, run in groupby(unpack(images, banded), type):
         if issubclass(kind, str):
             paths = lister.expand(list(run))  # type: ignore[arg-type]
             if not in_order and naming.keys is None:
-                yield from lister.listings(paths, place)
+                yield from lister.listings(paths, place, seen)
                 place += 1
                 continue
             for listings, ranks in lister.in_order(paths):

@@ -43,6 +43,7 @@ class Queries:
 
     @property
     def names(self) -> list[str]:
+        """The key of each query."""
         return self.table.names.strings()
 
     @property

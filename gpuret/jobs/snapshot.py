@@ -50,17 +50,21 @@ class Snapshot:
 
     @property
     def table(self) -> RowTable:
+        """The row table."""
         return self.collection.table
 
     @cached_property
     def keys(self) -> Keys:
+        """The N keys, made on demand."""
         return Keys(self.table)
 
     @cached_property
     def key_list(self) -> list[str]:
+        """The N keys as a list."""
         return list(self.keys)
 
     def picture_list(self) -> list[str]:
+        """Each row's key without a tile's corner."""
         return picture_names(self.table, np.arange(len(self.table)))
 
     @cached_property
@@ -83,6 +87,7 @@ class Snapshot:
         return describe_queries(images, self.collection, self.engine.resources, value_range, box, workers=workers)
 
     def shown_queries(self, queries: Queries) -> Shown:
+        """The queries' keys and pictures."""
         source = ThumbnailSource(self.collection.settings.rules, queries.ranges)
         return Shown(queries.names, WholeViews(queries.sources, queries.box), source)
 

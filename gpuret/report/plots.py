@@ -49,6 +49,7 @@ def _short(names: Sequence[str]) -> list[str]:
 
 
 def draw_curves(axes: Any, curves: Mapping[str, Sequence[float]], start: int = 1) -> None:
+    """Draw named curves of the rate against K, from K = `start`."""
     for name, curve in curves.items():
         axes.plot(range(start, len(curve) + 1), curve[start - 1 :], label=name)
     axes.set(xlabel="K, results retrieved", ylabel="share of the query's class found (%)")

@@ -28,6 +28,7 @@ class Shown:
         return len(self.keys)
 
     def keys_at(self, positions: np.ndarray) -> list[str]:
+        """The keys at some positions (K,)."""
         return self.keys.take(positions) if isinstance(self.keys, Keys) else [self.keys[i] for i in positions.tolist()]
 
     def thumbnails(self, positions: np.ndarray, side: int) -> list[Image | None]:
@@ -35,6 +36,7 @@ class Shown:
         return self.source.thumbnails(self.views(positions), side)
 
     def subset(self, positions: np.ndarray) -> "Shown":
+        """The things at some positions (K,)."""
         return Shown(self.keys_at(positions), _Subset(self.views, positions), self.source)
 
 

@@ -45,6 +45,7 @@ class Pairs(NamedTuple):
     """(P, 3, 3): affine maps from the second's thumbnail to the first's, in coordinates (x, y, 1) from -1 to 1."""
 
     def take(self, which: Tensor | slice) -> "Pairs":
+        """Some of the pairs."""
         return Pairs(*(column[which] for column in self))
 
 

@@ -74,6 +74,7 @@ class Pictures:
         return source if isinstance(source := self.sources[number], str) else None
 
     def on_disk(self, number: int) -> OnDisk:
+        """What identifies a picture's file, and the bytes that it takes."""
         source = self.sources[number]
         if isinstance(source, Member):
             size = 0 if source.path.lower().endswith(".parquet") else source.locator[1]

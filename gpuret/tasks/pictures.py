@@ -67,10 +67,12 @@ class Pictures:
 
     @property
     def table(self) -> RowTable:
+        """The rows of these pictures."""
         return self.views.table
 
     @property
     def rules(self) -> Rules:
+        """The rules by which they were cut."""
         return self.source.rules
 
     @cached_property
