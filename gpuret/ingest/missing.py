@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuret.ingest.pixels import Encoding, to_float_pixels
-from gpuret.ingest.raster import Array, array_module
+from gpuret.ingest.raster import Array, comparable
 
 # Conventional no-data values. One counts as missing only where it lies outside the picture's value range.
 SENTINELS = (-(2**31), 1 - 2**31, -999999, -99999, -32768, -32767, -9999, -999, 9999, 32767, 65535, 99999, 2**31 - 1)
@@ -13,9 +13,7 @@ MOST_MISSING = 0.5
 
 def might_be_missing(stored: Array, encoding: Encoding, no_data: tuple[float, ...]) -> bool:
     """A quick test on stored values of any shape, which never overlooks a missing pixel."""
-    xp = array_module(stored)
-    if xp is not np and not stored.is_floating_point():
-        stored = stored.double()  # torch cannot compare its wide unsigned types
+    stored = comparable(stored)
     least, most = float(stored.min()), float(stored.max())
     margin = FAR * (encoding.white - encoding.black)
     if not encoding.black - margin <= least <= most <= encoding.white + margin:  # NaN fails too

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuret.ingest.missing import SENTINELS
 from gpuret.ingest.pixels import Encoding
-from gpuret.ingest.raster import Array, Raster, array_module, to_numpy
+from gpuret.ingest.raster import Array, Raster, array_module, comparable, to_numpy
 from gpuret.ingest.rules import Range
 from gpuret.runtime.errors import ImageError
 
@@ -60,11 +60,16 @@ class Evidence(NamedTuple):
         return (self.low, self.high) if spread else (min(0.0, self.low), abs(self.high))
 
 
+def _grid(raster: Raster) -> Array:
+    """About 48 x 64 evenly spread pixels of each picture, (B, h, w, C)."""
+    height, width = raster.pixels.shape[-3:-1]
+    return raster.region(slice(None, None, max(1, height // 48)), slice(None, None, max(1, width // 64)))
+
+
 def evidence_of(raster: Raster) -> Evidence | None:
     """Look at a deep picture, or at some of a batch. None if all that was seen is missing."""
-    *batch, height, width, bands = raster.pixels.shape
-    grid = raster.region(slice(None, None, max(1, height // 48)), slice(None, None, max(1, width // 64)))
-    values = to_numpy(grid[:: -(-math.prod(batch) // 8), ..., : bands - raster.alpha]).ravel()
+    grid, bands = _grid(raster), raster.pixels.shape[-1]
+    values = to_numpy(grid[:: -(-len(grid) // 8), ..., : bands - raster.alpha]).ravel()
     values = np.sort(values).astype(np.float64)
     values = values[np.searchsorted(values, -1e19) : np.searchsorted(values, 1e19)]  # NaN sorts last
     for value in (*raster.no_data, *(sentinel for sentinel in SENTINELS if sentinel < 0)):
@@ -208,7 +213,7 @@ class ValueRanges:
             raise RangesNeeded(seen)
         black, white = self.stated or self._range_of(seen, raster.kind)
         opaque = 65535.0 if str(raster.pixels.dtype).endswith(("uint16", "u2")) and white < 65535 else white
-        if raster.alpha and opaque > white and float(to_numpy(_alpha_grid(raster)).max()) <= white:
+        if raster.alpha and opaque > white and float(to_numpy(_grid(raster)[..., -1]).max()) <= white:
             opaque = white  # alpha has the same depth as the colours
         width = white - black
         strays = [value for value in (seen.strays if seen else ()) if not black - width / 2 <= value <= white + width]
@@ -246,14 +251,7 @@ class ValueRanges:
 
 def is_one_scale(batch: Array, encoding: Encoding) -> bool:
     """Whether every picture of a deep batch (B, H, W, C) is so plainly in its range that none needs a look alone."""
-    xp, width = array_module(batch), encoding.white - encoding.black
-    if xp is not np and not batch.is_floating_point():
-        batch = batch.double()  # torch cannot compare its wide unsigned types
-    tops, least = to_numpy(xp.amax(batch, (1, 2, 3))), float(batch.min())
+    batch, width = comparable(batch), encoding.white - encoding.black
+    tops, least = to_numpy(array_module(batch).amax(batch, (1, 2, 3))), float(batch.min())
     is_inside = encoding.black - width / 2 <= least and tops.max() <= encoding.white + width
     return bool(is_inside and (width < 128 or tops.min() > _OVERSHOOT))
-
-
-def _alpha_grid(raster: Raster) -> np.ndarray:
-    height, width = raster.pixels.shape[-3:-1]
-    return raster.region(slice(None, None, max(1, height // 48)), slice(None, None, max(1, width // 64)))[..., -1]

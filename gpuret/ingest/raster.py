@@ -28,6 +28,11 @@ def to_numpy(x: Array) -> np.ndarray:
     return (x.float() if narrow_float else x).numpy(force=True)
 
 
+def comparable(x: Array) -> Array:
+    """The same values in a type that has minima and maxima, which torch's wide unsigned types lack."""
+    return x if isinstance(x, np.ndarray) or x.is_floating_point() else x.double()
+
+
 @dataclass
 class Raster:
     """One picture, or a batch of pictures of one size, as stored."""
