@@ -114,9 +114,12 @@ def test_an_animation_is_its_first_frame(kind, clear_border):
     first = np.pad(np.dstack([RGB, 0 * GRAY + 255]), ((8, 4), (6, 2), (0, 0))) if clear_border else RGB
     data = saved(first, kind, save_all=True, append_images=[Image.fromarray(first[::-1])], disposal=2)
     found = raster(data)
-    expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGBA" if found.alpha else "RGB"))
-    assert found.alpha == Image.open(io.BytesIO(data)).has_transparency_data
-    assert_near(found.pixels, expected, 3 * (kind == "AVIF"))
+    expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+    assert_near(found.pixels[..., :3], expected, 3 * (kind == "AVIF"))
+    # Older Pillows call a WebP opaque if its clear border was cropped off, so the alpha is that which was saved.
+    assert found.alpha == clear_border
+    if clear_border:
+        assert_near(found.pixels[..., 3:], first[..., 3], 3 * (kind == "AVIF"))
 
 
 # JPEG
@@ -301,7 +304,8 @@ def test_newer_formats_come_upright(orientation):
     assert_near(pixels(heic(RGB, exif=exif(orientation))), expected, 4)
 
 
-def test_heic_keeps_its_depth_and_alpha_and_registers_nothing():
+def test_heic_keeps_its_depth_and_alpha_and_registers_nothing(monkeypatch):
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)  # imageio registers it, in the tests that use scikit-image
     found = raster(heic(RGBA[:, :61], "RGBA"))
     assert found.alpha
     assert_near(found.pixels, RGBA[:, :61], 4)

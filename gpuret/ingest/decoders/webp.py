@@ -31,7 +31,9 @@ def open_webp(file: BinaryIO) -> Opened:
             part = _still(_chunks(frame[16:]), frame[6:12], True)
             pixels = np.zeros((height, width, 4), np.uint8)
             pixels[top : top + part.shape[0], left : left + part.shape[1]] = part
-            pixels = pixels if head[20] & _HAS_ALPHA else pixels[..., :3]
+            # The canvas around a frame is clear. Encoders crop clear borders off, and may then leave the flag unset.
+            if part.shape[:2] == (height, width) and not head[20] & _HAS_ALPHA:
+                pixels = pixels[..., :3]
         else:
             pixels = _still(chunks, (width - 1).to_bytes(3, "little") + (height - 1).to_bytes(3, "little"), None)
         orientation = stated_orientation(chunks.get(b"EXIF", b""), chunks.get(b"XMP ", b""))
