@@ -200,6 +200,7 @@ def test_an_old_driver_is_named_in_one_line(warned_before, monkeypatch):
 
 
 LEVELS = (torch.backends, torch.backends.cudnn, torch.backends.cuda.matmul)  # each inherits from the one before
+LEAVES = (*LEVELS[2:], torch.backends.cudnn.conv, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv)
 
 
 @pytest.fixture
@@ -209,22 +210,62 @@ def precisions():
             level.fp32_precision = value
 
     yield assign
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32, torch.backends.mkldnn.matmul.fp32_precision = True, "none"
     assign("none", "none", "none")
 
 
 def test_precisions_come_back_pinned_or_inherited_as_they_were(precisions):
     def after_changes(*changes):
-        backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
-        return [precisions(*values) or [backend.fp32_precision for backend in backends] for values in changes]
+        return [precisions(*values) or [leaf.fp32_precision for leaf in LEAVES] for values in changes]
 
+    torch.backends.cudnn.allow_tf32 = True  # torch's own default for cuDNN cannot be assigned again
     changes = [(), ("ieee",), ("tf32",), ("none", "ieee"), ("none", "tf32")]
     for values in itertools.product(("none", "ieee", "tf32"), repeat=3):
         precisions(*values)
         expected = after_changes(*changes)
         precisions(*values)
         with device.true_float32():
-            assert torch.backends.cuda.matmul.fp32_precision != "tf32" != torch.backends.mkldnn.matmul.fp32_precision
+            assert {leaf.fp32_precision for leaf in LEAVES} <= {"none", "ieee"}
         assert after_changes(*changes) == expected, values
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda: None,
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cudnn, "allow_tf32", False),
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: torch.set_float32_matmul_precision("medium"),
+    ],
+)
+def test_the_older_flags_can_be_read_all_along(choose, precisions):
+    def flags():
+        legacy = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+        return *legacy, torch.get_float32_matmul_precision(), [leaf.fp32_precision for leaf in LEAVES]
+
+    choose()
+    before = flags()
+    with device.true_float32():
+        assert flags()[:3] == (False, False, "highest") and set(flags()[3]) <= {"none", "ieee"}
+        with torch.backends.cudnn.flags(enabled=True):  # as some networks do, which reads and restores the flag
+            pass
+    assert flags() == before
+
+
+def test_frozen_flags_do_not_stop_a_job(monkeypatch):
+    monkeypatch.setitem(vars(torch.backends.m), "__allow_nonbracketed_mutation_flag", False)
+    assert torch.backends.flags_frozen()
+    with device.true_float32():
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_precision_set_for_all_of_onednn_stays_inherited():
+    with torch.backends.mkldnn.flags(allow_tf32=None, fp32_precision="bf16"), device.true_float32():
+        assert torch.backends.mkldnn.matmul.fp32_precision == torch.backends.mkldnn.conv.fp32_precision == "ieee"
+    assert torch.backends.mkldnn.conv.fp32_precision == torch.backends.fp32_precision == "none"
 
 
 def test_threads_may_leave_true_float32_in_any_order(precisions):
@@ -291,6 +332,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_teams_inside_the_users_own_job(tmp_path):
     (tmp_path / "job.py").write_text(USERS_JOB)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from gpuret.runtime.cards import require_code_for
 from gpuret.runtime.errors import GpuretError, require
 from gpuret.runtime.limits import available_memory, usable_cores
 from gpuret.runtime.memory import MIN_MEMORY, SHARES, parse_size
+from gpuret.runtime.precision import FullPrecision
 from gpuret.runtime.progress import log
 
 DeviceLike = str | torch.device
@@ -20,8 +22,7 @@ DeviceLike = str | torch.device
 _PROBING = threading.Lock()  # catch_warnings is not safe in two threads at once
 # torch's words for cudaErrorInsufficientDriver, and CUDA's errors for a driver that its libraries do not match.
 _WRONG_DRIVER = re.compile(r"driver.* (too old|insufficient)|Error 80[34]")
-# The attributes of torch.backends call these, but have no setter for ("mkldnn", "all").
-_get_precision, _set_precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+_FULL_PRECISION = FullPrecision()
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ def resolve_device(device: DeviceLike) -> torch.device:
         number = torch.cuda.current_device() if count else 0
     if number >= count:
         raise GpuretError(f"device {name} is not available: torch sees {count} CUDA devices; use --device cpu")
-    return torch.device("cuda", number)
+    require_code_for(card := torch.device("cuda", number))
+    return card
 
 
 def _cuda_device_count() -> int:
@@ -83,6 +85,7 @@ def _cuda_device_count() -> int:
     with _PROBING, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
+            torch.cuda.current_device()  # starts CUDA here, which warns at length of each card that it has no code for
             return torch.cuda.device_count()
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
@@ -122,49 +125,10 @@ def cpu_by_default() -> Iterator[None]:
 def true_float32() -> Iterator[None]:
     """Turn off gradients, autocast, TF32, bfloat16 products and a default device, then restore the caller's settings.
 
-    The precision of products belongs to the whole process, so it is restored when the last thread leaves.
+    Precision belongs to the whole process, so it is restored when the last thread leaves.
     """
-    with torch.no_grad(), cpu_by_default(), _IEEE_PRODUCTS, ExitStack() as stack:
+    with torch.no_grad(), cpu_by_default(), _FULL_PRECISION, ExitStack() as stack:
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield
-
-
-class _IeeeProducts:
-    """Keeps matrix products at full precision while any thread is inside."""
-
-    def __init__(self) -> None:
-        self._lock, self._inside = threading.Lock(), 0
-        self._replaced: dict[str, str] = {}
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._inside += 1
-            for backend in ("cuda", "mkldnn"):
-                if _get_precision(backend, "matmul") not in ("none", "ieee"):
-                    self._replaced[backend] = _own_precision((backend, "matmul"), (backend, "all"), ("generic", "all"))
-                    _set_precision(backend, "matmul", "ieee")
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._inside -= 1
-            while not self._inside and self._replaced:
-                backend, precision = self._replaced.popitem()
-                if _get_precision(backend, "matmul") == "ieee":  # else the host has chosen again meanwhile
-                    _set_precision(backend, "matmul", precision)
-
-
-def _own_precision(setting: tuple[str, str], *parents: tuple[str, str]) -> str:
-    """A reduced precision as it was set: "none" if it is inherited, which shows only when the parent changes."""
-    precision = _get_precision(*setting)
-    if not parents or _get_precision(*parents[0]) != precision:
-        return precision
-    parents_own = _own_precision(*parents)
-    _set_precision(*parents[0], "ieee")
-    inherited = _get_precision(*setting) == "ieee"
-    _set_precision(*parents[0], parents_own)
-    return "none" if inherited else precision
-
-
-_IEEE_PRODUCTS = _IeeeProducts()

@@ -17,7 +17,8 @@ T = TypeVar("T")
 _starting = threading.Lock()
 
 
-def _in_new_thread(work: Callable[[], T]) -> T:
+def in_new_thread(work: Callable[[], T]) -> T:
+    """The result of `work`, run in a thread that has none of the calling thread's torch settings."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()
 
@@ -32,7 +33,7 @@ def single_core_pool(purpose: str, size: int) -> ThreadPoolExecutor:
 def _pool(purpose: str, size: int) -> ThreadPoolExecutor:
     # `set_num_threads` sets the calling thread's count, and also the count that threads yet to use torch will
     # start with. So all threads are started at once, and that second count is then put back.
-    default = _in_new_thread(torch.get_num_threads)
+    default = in_new_thread(torch.get_num_threads)
     pool, all_started = ThreadPoolExecutor(size, f"gpuret-{purpose}"), threading.Barrier(size)
 
     def start() -> None:
@@ -45,7 +46,7 @@ def _pool(purpose: str, size: int) -> ThreadPoolExecutor:
             started.result()
     finally:
         all_started.abort()
-        _in_new_thread(lambda: torch.set_num_threads(default))
+        in_new_thread(lambda: torch.set_num_threads(default))
     return pool
 
 
