@@ -92,8 +92,10 @@ def test_a_file_that_crashes_its_worker_costs_only_itself(folder, monkeypatch):
 
 
 def test_a_killed_worker_costs_nothing(mixed, tmp_path, monkeypatch):
-    clean = Index.build(mixed, "weibull", tile=40)
-    take, victims = extraction._Stages.take, iter(["", "kill", "", "", "", "kill"] + [""] * 20 + ["kill"])
+    """The scan is left out: it is long enough to be in hand at two deaths, and would then be blamed for them."""
+    sources = [path for path in sorted(mixed.iterdir()) if path.name != "scan.tif"]
+    clean = Index.build(sources, "weibull", tile=40)
+    take, victims = extraction._Stages.take, iter(["", "kill", "", "", "", "kill"] + [""] * 10 + ["kill"])
 
     def killing(self, parcel):
         if next(victims, None):
@@ -101,7 +103,7 @@ def test_a_killed_worker_costs_nothing(mixed, tmp_path, monkeypatch):
         take(self, parcel)
 
     monkeypatch.setattr(extraction._Stages, "take", killing)
-    done = index_into(tmp_path / "i", mixed, method="weibull", tile=40, workers=2, memory="8M")
+    done = index_into(tmp_path / "i", sources, method="weibull", tile=40, workers=2, memory="8M")
     assert next(victims, None) is None and done.skipped == clean.skipped
     assert_same_index(Index.load(tmp_path / "i"), clean)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,19 @@ from gpuret.ingest.parcels import Parcel, Stack
 from gpuret.ingest.pixels import to_float_pixels, with_channels
 
 
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all jobs, because the allocator reuses freed memory only on the stream that first asked for it."""
+    return torch.cuda.Stream(device)
+
+
 class Uploader:
     """Copies parcels to a device. On a GPU it has a stream of its own, so that copies overlap extraction."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         is_gpu = device.type == "cuda"
-        self._copies = torch.cuda.Stream(device) if is_gpu else None
+        self._copies = _copy_stream(device) if is_gpu else None
         self.stream = torch.cuda.current_stream(device) if is_gpu else None
         """The caller's stream, on which the pixels must be used."""
 

@@ -125,9 +125,13 @@ def _members_by_name(path: str, _stamp: int) -> dict[str, Member]:
     return {name: Member(path, one, *stamps) for name, one in pairs if not isinstance(one, ImageError)}
 
 
-def reason_for(error: Exception) -> str:
-    """Why a picture cannot be used, in words. Decoders report damage with every kind of exception."""
-    if isinstance(error, NOT_THE_PICTURES_FAULT) or type(error).__name__ == "OutOfMemoryError":
+def reason_for(error: Exception, source: Any) -> str:
+    """Why a source cannot be used, in words. Decoders report damage with every kind of exception.
+
+    An error that is not the picture's fault is raised again. A tensor is not decoded, so its errors are the device's.
+    """
+    is_tensor = hasattr(source.pixels if isinstance(source, Raster) else source, "is_cuda")
+    if isinstance(error, NOT_THE_PICTURES_FAULT) or (is_tensor and not isinstance(error, ImageError)):
         raise error
     if isinstance(error, ImageError):
         return str(error)
@@ -141,7 +145,7 @@ def range_evidence(source: Any, rules: Rules) -> list[Evidence]:
         for raster in _deep_rasters(source, rules):
             found.append(evidence_of(raster))
     except Exception as error:
-        reason_for(error)  # it is reported when the picture is read
+        reason_for(error, source)  # it is reported when the picture is read
     seen = [one for one in found if one]
     return [max(seen, key=lambda one: one.high)] if seen else []
 

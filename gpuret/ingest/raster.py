@@ -85,7 +85,10 @@ class _Picked:
         self.shape, self.dtype = (*pixels.shape[:-1], len(bands)), pixels.dtype
 
     def __getitem__(self, region: tuple[slice, ...]) -> Array:
-        return self.pixels[region][..., self.bands]
+        part = self.pixels[region]
+        if isinstance(part, np.ndarray):
+            return part[..., self.bands]
+        return array_module(part).stack([part[..., band] for band in self.bands], -1)  # CUDA cannot index uint16
 
 
 def pick_bands(raster: Raster, bands: Sequence[int] | None) -> Raster:

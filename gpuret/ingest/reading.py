@@ -109,7 +109,7 @@ def read_run(run: Listing, plan: ReadPlan, host: Host, enough_pixels: float = ma
             yield parcel(is_last=True, needs_ranges=needed.args[0])
             return
         except Exception as error:
-            reason = reason_for(error)
+            reason = reason_for(error, run.sources if is_batch else run.sources[done])
             if count > 1:  # narrow down to the pictures that need a look of their own
                 count //= 2
                 continue

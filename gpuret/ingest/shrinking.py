@@ -6,11 +6,16 @@ from gpuret.ingest.missing import might_be_missing, with_gaps
 from gpuret.ingest.pixels import Encoding, to_float_pixels
 from gpuret.ingest.raster import STRIP_PIXELS, Array, Raster, array_module, to_numpy
 
+_MOST_ON_DEVICE = 64  # times smaller; CUDA refuses a filter whose taps do not fit its shared memory
+
 
 def _resized(planes: Array, height: int, width: int) -> Array:
     """Float32 (B, C, h, w) -> (B, C, height, width), by the triangle filter that Pillow and torch share."""
     if not isinstance(planes, np.ndarray):
-        return array_module(planes).nn.functional.interpolate(planes, (height, width), mode="bilinear", antialias=True)
+        fits = planes.shape[2] <= _MOST_ON_DEVICE * height and planes.shape[3] <= _MOST_ON_DEVICE * width
+        interpolate = array_module(planes).nn.functional.interpolate
+        small = interpolate(planes if fits else planes.cpu(), (height, width), mode="bilinear", antialias=True)
+        return small.to(planes.device)
     from PIL import Image
 
     images = map(Image.fromarray, planes.reshape(-1, *planes.shape[2:]))

@@ -55,7 +55,7 @@ class ThumbnailSource:
                     for number, image in zip(numbers, self._of_source([views[n] for n in numbers], members, side)):
                         out[number] = image
                 except Exception as error:
-                    reason_for(error)  # the file has changed or gone since it was indexed
+                    reason_for(error, views[numbers[0]].source)  # the file has changed or gone since it was indexed
         return out
 
     def _of_source(self, views: list[View], members: MemberReader, side: int) -> Iterator[Image.Image | None]:

@@ -102,6 +102,7 @@ class _Worker:
             self.send(Setup(*shared, pool.slots, pool.slot_bytes, number, pool.size, pool.decoding_share))
             for slot in range(pool.slots):
                 self.release(slot)
+            stack.enter_context(pool.pin(self.ring))
             self.close = stack.pop_all().close
 
     def send(self, message: object) -> None:
@@ -134,7 +135,7 @@ class Pool:
     """
 
     def __init__(self, size: int, slots: int, slot_bytes: int, decoding_bytes: int, pin: Pin = nullcontext) -> None:
-        self.size, self.slots, self.slot_bytes, self._pin = size, min(slots, 255), slot_bytes + -slot_bytes % 4096, pin
+        self.size, self.slots, self.slot_bytes, self.pin = size, min(slots, 255), slot_bytes + -slot_bytes % 4096, pin
         self.decoding_share = max(1, decoding_bytes // size)
         self._resources = ExitStack()
         self.decoding_lock = self._resources.enter_context(_anonymous_file())
@@ -161,7 +162,6 @@ class Pool:
             self._resources.callback(worker.close)
             self._workers[worker.number] = worker
             self._selector.register(worker.connection, selectors.EVENT_READ, worker)
-            self._resources.enter_context(self._pin(worker.ring))
         worker.orders.append(order)
         self.pending += 1
         worker.send((order.function, order.arguments))

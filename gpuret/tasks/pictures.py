@@ -112,7 +112,7 @@ class Pictures:
             with closing(MemberReader()) as members, closing(open_source(view.source, members)) as source:
                 height, width = source.pages(self.rules)[view.page].decode().pixels.shape[-3:-1]
         except Exception as error:
-            reason_for(error)
+            reason_for(error, view.source)
             return None
         return height, width
 
