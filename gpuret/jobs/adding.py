@@ -19,7 +19,7 @@ from gpuret.jobs.extraction import Extraction
 from gpuret.jobs.selection import Reattacher, Selection
 from gpuret.methods.vectors import NO_PICTURES, Vectors
 from gpuret.runtime.device import Resources
-from gpuret.runtime.errors import GpuretError, require
+from gpuret.runtime.errors import require
 from gpuret.runtime.ranks import Team
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
@@ -117,7 +117,6 @@ class Adding:
         table, collection, pictures = self._table, self._collection, chunk.pictures
         facts, problems = pictures.facts, self._reporter.report(chunk)
         self._note_ranges()
-        _check_vectors(chunk, collection.settings.method.name)
         files = table.names.find(pictures.names)
         same = facts["is_same"]
         if same.any():  # only their stamps have changed
@@ -155,12 +154,3 @@ def add_pictures(
         collection.begin_epoch()
         job.run(job.listings(images, keys))
         job.tidy(prune=False)
-
-
-def _check_vectors(chunk: Chunk, method: str) -> None:
-    """A network may overflow in half precision, and such a vector would be nobody's neighbour without a word."""
-    for value in (chunk.features[name] for name in chunk.features if name.endswith(("vector", "embedding"))):
-        if not value.isfinite().all():
-            row = int(value.isfinite().reshape(len(value), -1).all(1).int().argmin())
-            name = chunk.pictures.names[np.searchsorted(chunk.pictures.facts["number"], chunk.origins["number"][row])]
-            raise GpuretError(f"{method} gives NaN or infinity for {name}; for a network, try --set precision=float32")

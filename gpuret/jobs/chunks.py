@@ -12,7 +12,7 @@ from gpuret.ingest.folders import Lister
 from gpuret.ingest.listing import Listing
 from gpuret.ingest.parcels import ORIGIN
 from gpuret.runtime.device import true_float32
-from gpuret.runtime.errors import ImageError
+from gpuret.runtime.errors import GpuretError, ImageError
 from gpuret.runtime.progress import log
 from gpuret.runtime.tensors import Features, join, length, move, take
 from gpuret.store.rows import FILE_COLUMNS, RowTable
@@ -48,6 +48,19 @@ class Chunk:
         }
         names = [self.pictures.names[position] for position in with_rows.tolist()]
         return RowTable.of(names, {name: facts[name][with_rows] for name in FILE_COLUMNS}, rows, tiled)
+
+    def require_finite(self, method: str) -> None:
+        """Raise GpuretError if a feature is NaN or infinite, as its row would be nobody's neighbour without a word."""
+        for name, value in self.features.items():
+            # A sum is the quickest look, but it may itself overflow.
+            if (value.is_floating_point() or value.is_complex()) and not value.sum().isfinite():
+                rows = (~value.isfinite()).reshape(len(value), -1).any(1).nonzero()
+                if len(rows):
+                    place = np.searchsorted(self.pictures.facts["number"], self.origins["number"][int(rows[0])])
+                    raise GpuretError(
+                        f"{method} gives NaN or infinity for {self.pictures.names[place]}, in its feature {name!r}; "
+                        "for a network, try --set precision=float32"
+                    )
 
 
 class SkipReporter:

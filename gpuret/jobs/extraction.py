@@ -104,7 +104,12 @@ class Extraction:
         picture cannot be used. `share` is the number of pictures expected from listings that are claimed
         from a team, and so must not be taken before they are needed.
         """
-        assembler = Assembler(deliver, None if on_device else _CPU, self._uploader.stream)
+
+        def deliver_if_finite(chunk: Chunk) -> None:
+            chunk.require_finite(getattr(self._extractor, "name", type(self._extractor).__name__))
+            deliver(chunk)
+
+        assembler = Assembler(deliver_if_finite, None if on_device else _CPU, self._uploader.stream)
         parcels = self.reader.parcels(listings, list_ahead=share is None)
         first = list(islice(parcels, 1))
         if first and not first[0].is_borrowed:
