@@ -19,6 +19,7 @@ _HOMES = {
     "Scores": "evaluation.metrics",
     "labels_for": "evaluation.labels",
     "compare": "evaluation.compare",
+    "check": "evaluation.check",
     "tune": "evaluation.tuning",
     "diagnose": "evaluation.diagnosis",
     "duplicates": "tasks.duplicates",
@@ -50,6 +51,7 @@ __all__ = ["GpuretError", "ImageError", "StoreError", "UsageError", "functional"
 
 if TYPE_CHECKING:
     from gpuret import functional as functional
+    from gpuret.evaluation.check import check as check
     from gpuret.evaluation.compare import compare as compare
     from gpuret.evaluation.diagnosis import diagnose as diagnose
     from gpuret.evaluation.labels import labels_for as labels_for

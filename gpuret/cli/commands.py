@@ -2,25 +2,23 @@
 
 import json
 import os
-import platform
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 import gpuret
-from gpuret import __version__
 from gpuret.cli.printing import print_figures, print_hits, print_result, print_table, visible
 from gpuret.index import Index
 from gpuret.ingest.rules import Rules
 from gpuret.jobs import upkeep
 from gpuret.jobs.indexing import Summary, index_into
 from gpuret.kernels import kernel_name
+from gpuret.kernels.fallback import STRICT, KernelFailure
 from gpuret.methods import WITHOUT_WEIGHTS, make_method, method_names
 from gpuret.report.outputs import check_output, check_outside_indexes, output_file
 from gpuret.report.result import TableResult, table_format
@@ -43,6 +41,11 @@ def dispatch(args: Namespace) -> None:
         raise GpuretError(
             "the device is out of memory even in the smallest blocks; free it, or use --device cpu"
         ) from None
+    except torch.AcceleratorError as error:
+        cause = str(error).partition("\n")[0]
+        raise GpuretError(f"the GPU failed ({cause}); run gpuret check, and then the same command again") from None
+    except KernelFailure as error:
+        raise GpuretError(f"{error}; unset {STRICT} to let PyTorch do that work") from None
 
 
 def _resources(args: Namespace) -> dict[str, Any]:
@@ -328,19 +331,33 @@ def demo(args: Namespace) -> None:
     log.info("open %s to see copies, places, classes, outliers and clusters", tasks_page)
 
 
+def check(args: Namespace) -> None:
+    result = gpuret.check(args.device)
+    print_table(result.facts.items(), "<<")
+    if result.outcomes:
+        print()
+        print_result(result)
+    if not result.passed:
+        raise GpuretError(result.summary())
+    log.info("%s", result.summary())
+
+
 def info(args: Namespace) -> None:
     print_table(upkeep.describe_index(args.index) if args.index else _machine_facts(), "<<")
 
 
 def _machine_facts() -> list[tuple[str, object]]:
-    facts: list[tuple[str, object]] = [("gpuret", __version__), ("python", platform.python_version())]
-    for name in ("torch", "triton", "numpy", "scipy"):
-        facts.append((name, next((d.version for d in metadata.distributions(name=name)), "not installed")))
-    facts.append(("methods", ", ".join(method_names())))
+    from gpuret.evaluation.check import versions
+
+    facts: list[tuple[str, object]] = [*versions().items(), ("methods", ", ".join(method_names()))]
     facts.append(("cpu", f"{torch.get_num_threads()} threads, PyTorch kernels"))
     for number in range(torch.cuda.device_count()):
-        card, kernels = torch.cuda.get_device_properties(number), kernel_name(torch.device("cuda", number))
-        facts.append((f"cuda:{number}", f"{card.name}, {size_text(card.total_memory)}, {kernels} kernels"))
+        try:
+            device = resolve_device(f"cuda:{number}")
+            card, kernels = torch.cuda.get_device_properties(device), kernel_name(device)
+            facts.append((str(device), f"{card.name}, {size_text(card.total_memory)}, {kernels} kernels"))
+        except GpuretError as error:
+            facts.append((f"cuda:{number}", error))
     try:
         return [*facts, ("auto device", resolve_device("auto"))]
     except GpuretError as error:

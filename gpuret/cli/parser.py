@@ -183,6 +183,10 @@ def _task_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     _task_outputs(sub)
 
 
+def _device(add: Callable[..., object]) -> None:
+    add("--device", default="auto", metavar="auto|cpu|cuda|cuda:N", help="auto takes CUDA if there is one")
+
+
 def make_parser() -> argparse.ArgumentParser:
     """The parser of all commands."""
     parser = _Parser(prog="gpuret", description="Retrieve images by texture, on a GPU or a CPU.", allow_abbrev=False)
@@ -199,7 +203,7 @@ def make_parser() -> argparse.ArgumentParser:
             sub.add_argument("-o", "--output", required=True, metavar=output)
         if computes:
             add = sub.add_argument_group("resources").add_argument
-            add("--device", default="auto", metavar="auto|cpu|cuda|cuda:N", help="auto takes CUDA if there is one")
+            _device(add)
             add("--memory", metavar="SIZE", help="working memory beside features and results, such as 2G")
         return sub
 
@@ -284,6 +288,9 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--level", type=int, default=2, help="the DT-CWT level (2)")
     _picture_rules(sub, tiles=False)
     _workers(sub)
+
+    about = "try each kernel against its PyTorch twin, and print all that a bug report needs"
+    _device(command("check", about, index=False, computes=False).add_argument)
 
     sub = command(
         "info", "describe an index, or this machine's methods, devices and versions", index=False, computes=False

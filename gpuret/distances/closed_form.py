@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gpuret.distances.base import ClosedForm
-from gpuret.distances.factors import cholesky, invert_lower
 from gpuret.kernels.closed_form import geodesic, geodesic_matrix, ggd_kl, margins_kl_matrix, weibull_kl
+from gpuret.kernels.matrices import cholesky, half_log_det, invert_lower
 from gpuret.runtime.tensors import Features
-from gpuret.stats.copula import half_log_det
 
 
 def _margins(a: Features, b: Features) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -8,9 +8,9 @@ from torch import Tensor
 from gpuret.distances.base import Distance
 from gpuret.distances.closed_form import WeibullKL
 from gpuret.distances.copula_proxy import GaussianProxy
-from gpuret.distances.factors import cholesky, invert_lower
 from gpuret.kernels import tables
 from gpuret.kernels.density import Models, Pairs, mean_density
+from gpuret.kernels.matrices import cholesky, invert_lower
 from gpuret.runtime.tensors import Features
 from gpuret.stats import student
 from gpuret.stats.points import base_points

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpuret.distances.base import VectorDistance
-from gpuret.distances.factors import cholesky, invert_lower
+from gpuret.kernels.matrices import cholesky, invert_lower
 from gpuret.kernels.products import product
 from gpuret.runtime.tensors import Features
 

@@ -14,6 +14,7 @@ from gpuret.ingest.ranges import ValueRanges
 from gpuret.ingest.rules import Rules
 from gpuret.jobs.queries import describe
 from gpuret.kernels import tables
+from gpuret.kernels.matrices import cholesky
 from gpuret.methods.base import Extractor
 from gpuret.methods.copula import Copula
 from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
@@ -123,7 +124,7 @@ def compare_copulas(z: Tensor, model: Features) -> dict[str, CopulaFit]:
     pairs, sample = dims * (dims - 1) // 2, copula.Sample(z)
 
     def elliptical(correlation: Tensor, dof: Tensor | None) -> float:
-        return float(copula.log_likelihood(copula.cholesky(correlation), sample.scores(dof)))
+        return float(copula.log_likelihood(cholesky(correlation), sample.scores(dof)))
 
     hazard = z[0].double().clamp(tables.Z_LOW, tables.Z_HIGH).exp()
     return {

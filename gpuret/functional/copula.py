@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from gpuret.distances.copula import log_samples, scorer_of
-from gpuret.distances.factors import cholesky
 from gpuret.functional.arguments import (
     Array,
     Seed,
@@ -22,11 +21,11 @@ from gpuret.functional.arguments import (
 )
 from gpuret.functional.batches import Pairing, in_blocks
 from gpuret.functional.margins import require_weibull_samples
-from gpuret.functional.models import MAX_MARGINS, CopulaModel, checked
+from gpuret.functional.models import MAX_FLOAT32_MARGINS, MAX_MARGINS, CopulaModel, checked
 from gpuret.kernels import tables
-from gpuret.kernels.copula import MAX_FUSED_MARGINS, log_normaliser
+from gpuret.kernels.copula import log_normaliser
 from gpuret.kernels.density import sample_densities
-from gpuret.kernels.matrices import identity, positive_definite, unit_diagonal
+from gpuret.kernels.matrices import cholesky, identity, positive_definite, unit_diagonal
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.memory import working_elements
@@ -63,7 +62,7 @@ def fit_copula(x: Array, *, gaussian: bool = False) -> CopulaModel:
     batch = x.contiguous().view(-1, dims, count)
     independent = in_blocks(_independent_margins, [batch], 1, dims * count)[0].view(leading)
     require_all("x", independent, "has a margin that the others fix, as equal colour channels do; see dither")
-    precise = x.dtype == torch.float64 or dims > MAX_FUSED_MARGINS
+    precise = x.dtype == torch.float64 or dims > MAX_FLOAT32_MARGINS
 
     def fit(block: Tensor) -> list[Tensor]:
         y = block.double().log()

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from gpuret.distances.copula import log_samples, scorer_of
-from gpuret.distances.factors import cholesky
 from gpuret.functional.arguments import broadcast_shape, common_device, flag, whole_number
 from gpuret.functional.batches import Pairing, in_blocks
 from gpuret.functional.copula import TABLE_ELEMENTS
-from gpuret.functional.models import CopulaModel, checked
+from gpuret.functional.models import MAX_FLOAT32_MARGINS, CopulaModel, checked
 from gpuret.kernels import tables
 from gpuret.kernels.closed_form import directed_weibull_kl
-from gpuret.kernels.copula import MAX_FUSED_MARGINS, log_normaliser
+from gpuret.kernels.copula import log_normaliser
 from gpuret.kernels.density import Pairs, mean_density
+from gpuret.kernels.matrices import cholesky
 from gpuret.methods.copula import Copula
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import require
@@ -100,7 +100,7 @@ def _identical(a: Features, b: Features) -> Tensor:
 
 def _plain_tables_serve(model: CopulaModel) -> bool:
     """Whether the method's float32 tables and kernels cover these models."""
-    if model.shape.dtype == torch.float64 or model.shape.shape[-1] > MAX_FUSED_MARGINS:
+    if model.shape.dtype == torch.float64 or model.shape.shape[-1] > MAX_FLOAT32_MARGINS:
         return False
     return model.dof is None or bool(((model.dof >= tables.MIN_DOF) & (model.dof <= student.MAX_DOF)).all())
 

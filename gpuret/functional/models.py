@@ -25,6 +25,7 @@ from gpuret.runtime.tensors import Features
 Parameter = Array | float
 
 MAX_MARGINS = 256
+MAX_FLOAT32_MARGINS = 32  # with more, a copula is fitted and compared in float64
 DOF_RANGE = 1.0, 1e6
 _ROUNDING = 1e-5  # by which a correlation matrix may miss symmetry or a unit diagonal
 

@@ -1,77 +1,88 @@
-"""Hot operations in PyTorch, each with a Triton twin of the same signature under `fused`."""
+"""Hot operations in PyTorch, each the twin of a Triton kernel of the same signature under `fused`."""
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import update_wrapper
 from importlib import import_module
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from gpuret.kernels.linear import needs_gradient
-from gpuret.runtime.progress import log
+
+if TYPE_CHECKING:
+    from gpuret.kernels.verdicts import Verdicts
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-@cache
-def triton_runs(device: torch.device) -> bool:
-    """Whether Triton can build and launch a kernel here. Says why not, once."""
-    if device.type != "cuda":
-        return False
-    try:
-        from gpuret.kernels.fused.launch import probe
+class Twinned(Generic[P, R]):
+    """A PyTorch operation that runs as a Triton kernel where it can: see `twinned`."""
 
-        probe(device)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a missing package, compiler, header or cache folder: each has its own type
-        log.warning("Triton cannot run on %s, so the slower PyTorch kernels are used: %r", device, error)
-        return False
-    return True
+    __name__: str
+    __wrapped__: Callable[P, R]
+    """The PyTorch twin alone."""
+
+    def __init__(self, operation: Callable[P, R], dtypes: tuple[torch.dtype, ...]) -> None:
+        update_wrapper(self, operation)
+        self._home, self._dtypes = f"{__name__}.fused.{operation.__module__.rpartition('.')[2]}", dtypes
+
+    def kernel(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run the Triton kernel alone."""
+        return getattr(import_module(self._home), self.__name__)(*args, **kwargs)
+
+    def is_fused(self, *args: P.args, **kwargs: P.kwargs) -> bool:
+        """Whether a call with these arguments runs the kernel."""
+        x = deciding_tensor(args)
+        if x.dtype not in self._dtypes or not _has_kernels(x.device) or needs_gradient(x):
+            return False
+        return _verdicts_on(x.device).allow(self.__name__, args, kwargs)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self.is_fused(*args, **kwargs):
+            try:
+                return self.kernel(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # the compiler, the assembler and the driver each have their own types
+                _verdicts_on(deciding_tensor(args).device).reject(self.__name__, error)
+        return self.__wrapped__(*args, **kwargs)
 
 
-def _deciding_tensor(arguments: tuple[Any, ...]) -> Tensor:
+def twinned(operation: Callable[P, R]) -> Twinned[P, R]:
+    """Pair a PyTorch operation with its Triton kernel: the function of the same name in the same file under `fused`.
+
+    The kernel runs if the first tensor among the arguments is float32, needs no gradient, and is on a card where the
+    kernel has passed its `Trial`. If no argument is a tensor, the first must be a tuple that starts with one.
+    The kernel must not change its arguments.
+    """
+    return Twinned(operation, (torch.float32,))
+
+
+def twinned_in_float64_too(operation: Callable[P, R]) -> Twinned[P, R]:
+    """`twinned`, for a kernel that also takes float64."""
+    return Twinned(operation, (torch.float32, torch.float64))
+
+
+def deciding_tensor(arguments: tuple[Any, ...]) -> Tensor:
+    """The tensor among an operation's arguments whose type and device decide which path runs."""
     for value in arguments:
         if isinstance(value, Tensor):
             return value
     return arguments[0][0]
 
 
-def twinned_in_float64_too(operation: Callable[P, R]) -> Callable[P, R]:
-    """`twinned`, for a twin that also takes float64."""
-    return twinned(operation, (torch.float32, torch.float64))
+def _has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
-def twinned(operation: Callable[P, R], dtypes: tuple[torch.dtype, ...] = (torch.float32,)) -> Callable[P, R]:
-    """Let a PyTorch operation run as its Triton twin: the function of the same name in the same file under `fused`.
+def _verdicts_on(device: torch.device) -> "Verdicts":
+    from gpuret.kernels.verdicts import verdicts_on  # its trials import the operations, which import this module
 
-    The twin runs if the first tensor among the arguments is float32, needs no gradient, and is on a device where
-    Triton works. If there is none, the first argument must be a tuple that starts with a tensor, and that one decides.
-    The twin must not change its arguments. If it cannot be compiled or launched, that is said once, and from then on
-    this one operation runs in PyTorch on that device. `operation.__wrapped__` is always the PyTorch path.
-    """
-    home = f"{__name__}.fused.{operation.__module__.rpartition('.')[2]}"
-    failed_on: set[torch.device] = set()
-
-    @wraps(operation)
-    def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
-        x = _deciding_tensor(args)
-        if x.dtype in dtypes and not needs_gradient(x) and x.device not in failed_on and triton_runs(x.device):
-            try:
-                return getattr(import_module(home), operation.__name__)(*args, **kwargs)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # the compiler, the assembler and the driver each have their own types
-                failed_on.add(x.device)
-                message = "the Triton kernel of %s cannot run on %s, so its slower PyTorch twin is used: %.300r"
-                log.warning(message, operation.__name__, x.device, error)
-        return operation(*args, **kwargs)
-
-    return dispatch
+    return verdicts_on(device)
 
 
 def kernel_name(device: torch.device) -> str:
     """Which kernels run on a device: "Triton" or "PyTorch"."""
-    return "Triton" if triton_runs(device) else "PyTorch"
+    return "Triton" if _has_kernels(device) and _verdicts_on(device).triton_runs() else "PyTorch"

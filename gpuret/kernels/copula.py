@@ -1,6 +1,6 @@
 """The steps from which the fit of a t or Gaussian copula is built, for B pictures with n samples of p margins.
 
-A picture whose count of samples is 0 is left out: the twins skip it, and its results may hold anything.
+A picture whose count of samples is 0 is left out: the Triton kernels skip it, and its results may hold anything.
 """
 
 from copy import copy
@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from gpuret.kernels import tables, twinned
-from gpuret.kernels.matrices import cholesky, half_log_det, identity, invert_lower, positive_definite, unit_diagonal
+from gpuret.kernels.matrices import (
+    cholesky,
+    half_log_det,
+    identity,
+    invert_lower,
+    positive_definite,
+    solve_triangular,
+    unit_diagonal,
+)
 from gpuret.kernels.samples import Lengths
 from gpuret.runtime.memory import Workspace
 
@@ -18,7 +26,7 @@ RIDGE = 4e-7  # keeps a singular correlation positive definite after rounding to
 FIRST_RIDGE = 30 * RIDGE  # also covers the float32 rounding of a scatter that was not whitened
 PRECISE_RIDGE = 1e-13  # in place of RIDGE, where nothing is rounded to float32
 MAX_BOOST = 0.3
-MAX_FUSED_MARGINS = 32  # the twins hold a row of a matrix in one warp
+MAX_FUSED_MARGINS = 18  # with more, the kernels' matrices spill out of the registers, and take long to compile
 
 
 class Positions:
@@ -48,8 +56,8 @@ class Positions:
     def look_up(self, table: Tensor) -> Tensor:
         """The scores (B, p, n) in a table (B, CELLS + 1, 2), valid until another table is looked up.
 
-        Padding gets scores of exactly 0, which add nothing to any sum of the fit. The twins never call this:
-        they look scores up as they go.
+        Padding gets scores of exactly 0, which add nothing to any sum of the fit. Triton kernels never call
+        this: they look scores up as they go.
         """
         if self._cells is None:
             self._cells = self.values.long()
@@ -135,8 +143,8 @@ def scoring_step(factor: Factor, scores: Scores) -> Factor:
     # The multipliers solve (R * R) l = 1 - diag(S) - boost, so they are plain - boost * response.
     excess = 1 - scatter.diagonal(dim1=-2, dim2=-1)
     system, sides = cholesky(current * current), torch.stack([excess, torch.ones_like(excess)], -1)
-    halfway = torch.linalg.solve_triangular(system, sides, upper=False)
-    plain, response = torch.linalg.solve_triangular(system.mT, halfway, upper=True).split(1, -1)
+    halfway = solve_triangular(system, sides)
+    plain, response = solve_triangular(system.mT, halfway, upper=True).split(1, -1)
     gain = (white_scatter.diagonal(dim1=-2, dim2=-1)[..., None] - 1 + plain).sum(1, True)
     boost = (b * gain / (1 - b * (dims + 2 - response.sum(1, True)))).clamp(-MAX_BOOST, MAX_BOOST)
     step = torch.addcmul(scatter, boost - 1, current).baddbmm_(current, (plain - boost * response) * current)

@@ -39,7 +39,7 @@ def mean_density(models: Models, samples: Tensor, pairs: Pairs | None, gaussian:
     budget = working_elements(samples.device) // dims
     if count > budget:
         parts = samples.split(budget, 2)
-        sums = [mean_density(models, y, pairs, gaussian, margins) * y.shape[2] for y in parts]
+        sums = [mean_density.__wrapped__(models, y, pairs, gaussian, margins) * y.shape[2] for y in parts]
         return torch.stack(sums).sum(0) / count
     per_block, work = budget // count, Workspace()
     if pairs is not None:

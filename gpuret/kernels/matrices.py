@@ -1,6 +1,8 @@
 """Algebra on batches of small symmetric matrices (..., p, p), without waiting for the device."""
 
 import math
+import threading
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -9,7 +11,8 @@ from torch import Tensor
 
 from gpuret.kernels import twinned
 
-SOLVER_BATCH = 16_384  # matrices in one call of cuSOLVER, whose batched routines can fail on very many
+SOLVER_BATCH = 8192  # matrices in one call of cuSOLVER, whose batched routines can fail on some tens of thousands
+_LOADING = threading.Lock()
 
 # The logarithm as a sum of shifted inverses. The shifts are exp(k * SHIFT_SPACING - SHIFT_MARGIN) for k = 0, 1, ...
 SHIFT_SPACING, SHIFT_MARGIN = 1.25, 1.5
@@ -27,28 +30,46 @@ def unit_diagonal(matrix: Tensor) -> Tensor:
     return matrix * scale[..., None] * scale[..., None, :]
 
 
-def _try_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The factors (..., p, p), and (...) a code that is 0 where the matrix is positive definite."""
-    batch = matrix.shape[:-2]
+@cache
+def _load_solvers(device: torch.device) -> None:
+    torch.linalg.cholesky_ex(torch.ones((1, 1), dtype=torch.float32, device=device))
+
+
+def _solved(solver: Callable[..., Sequence[Tensor]], *matrices: Tensor) -> Sequence[Tensor]:
+    """The results of one of torch's solvers, for matrices (..., p, any) with the same leading axes."""
+    if matrices[0].is_cuda:
+        with _LOADING:  # torch loads CUDA's solvers on first use, and fails if two threads get there together
+            _load_solvers(matrices[0].device)
+    batch = matrices[0].shape[:-2]
     if batch.numel() <= SOLVER_BATCH:
-        return torch.linalg.cholesky_ex(matrix)
-    lowers, codes = zip(*map(torch.linalg.cholesky_ex, matrix.flatten(0, -3).split(SOLVER_BATCH)))
-    return torch.cat(lowers).unflatten(0, batch), torch.cat(codes).view(batch)
+        return solver(*matrices)
+    parts = map(solver, *(matrix.flatten(0, -3).split(SOLVER_BATCH) for matrix in matrices))
+    return [torch.cat(results).unflatten(0, batch) for results in zip(*parts)]
 
 
 def cholesky(matrix: Tensor) -> Tensor:
     """The lower Cholesky factors (..., p, p), in float64. It does not check that they exist."""
-    return _try_cholesky(matrix.double())[0]
+    return _solved(torch.linalg.cholesky_ex, matrix.double())[0]
 
 
 def positive_definite(matrix: Tensor) -> Tensor:
     """(..., p, p) -> booleans (...)."""
-    return _try_cholesky(matrix)[1] == 0
+    return _solved(torch.linalg.cholesky_ex, matrix)[1] == 0
+
+
+def solve(matrix: Tensor, sides: Tensor) -> Tensor:
+    """The solutions x (..., p, k) of matrix x = sides. It does not check that they exist."""
+    return _solved(torch.linalg.solve_ex, matrix, sides)[0]
+
+
+def solve_triangular(triangle: Tensor, sides: Tensor, upper: bool = False) -> Tensor:
+    """The same for triangular matrices (..., p, p)."""
+    return _solved(lambda a, b: [torch.linalg.solve_triangular(a, b, upper=upper)], triangle, sides)[0]
 
 
 def invert_lower(lower: Tensor) -> Tensor:
     """The inverses of lower triangular matrices (..., p, p)."""
-    return torch.linalg.solve_triangular(lower, identity(lower).expand_as(lower), upper=False)
+    return solve_triangular(lower, identity(lower).expand_as(lower))
 
 
 def half_log_det(lower: Tensor) -> Tensor:

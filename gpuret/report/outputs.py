@@ -23,6 +23,7 @@ OWN_HEADERS = (
     "key,cluster,typicality_rank",
     "method,retrieval_rate,precision_at_10,precision_at_20,mean_average_precision,mean_rank,"
     "indexing_seconds,ranking_seconds,bytes_each,disk_bytes_each",
+    "kernel,variant,verdict,kernel_seconds,twin_seconds,fault",
 )
 """The first line of each kind of table that gpuret writes. None may be one that a user's own list could have."""
 OWN_RECORDS = (*OWN_HEADERS, "query,hits", "query,regions", "rank,key,score,box", "group,keep")

@@ -10,15 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpuret import kernels
 from gpuret.kernels import copula as steps
 from gpuret.kernels import tables
 from gpuret.kernels.copula import Factor, Positions, Scores
-from gpuret.kernels.matrices import cholesky, half_log_det, identity, invert_lower, unit_diagonal
+from gpuret.kernels.matrices import identity, solve_triangular, unit_diagonal
 from gpuret.kernels.samples import Lengths, join_samples
 from gpuret.stats import student
-
-__all__ = ["Sample", "cholesky", "fit_gaussian", "fit_student", "half_log_det", "invert_lower", "log_likelihood"]
 
 
 class Round(NamedTuple):
@@ -92,6 +89,7 @@ class _Estimate(NamedTuple):
     inv_sqrt_dof: Tensor  # (B,)
     factor: Factor
     nats_left: Tensor  # (B,): roughly what more steps would add to the log-likelihood
+    is_fused: bool  # whether Triton took the steps
 
 
 def _fit_dof(positions: Positions, inv_sqrt_dof: Tensor, factor: Factor | None, rounds: Sequence[Round]) -> _Estimate:
@@ -116,10 +114,11 @@ def _fit_dof(positions: Positions, inv_sqrt_dof: Tensor, factor: Factor | None, 
 
     factor, scores = profile(inv_sqrt_dof, factor, middle_steps - 1)
     final = steps.scoring_step(factor, scores)
-    change = torch.linalg.solve_triangular(factor.lower, final.lower, upper=False)
+    change = solve_triangular(factor.lower, final.lower)
     last_step = scores.counts / 4 * (change @ change.mT - identity(change)).square().sum((1, 2))
     last_move = bend / -2 * ((inv_sqrt_dof - before) / spacing) ** 2
-    return _Estimate(inv_sqrt_dof, final, last_step + last_move / 100)  # a parabola takes nearly all there is
+    nats_left = last_step + last_move / 100  # a parabola takes nearly all there is
+    return _Estimate(inv_sqrt_dof, final, nats_left, steps.scoring_step.is_fused(factor, scores))
 
 
 def _refit_rows(positions: Positions, quick: _Estimate, slow: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,6 +158,6 @@ def fit_student(sample: Sample) -> tuple[Tensor, Tensor]:
     else:
         slow = quick.nats_left > _SETTLED_NATS  # pictures far from the model, such as half-blank ones
         # Only the Triton kernels skip masked pictures. Without them, one wait costs less than refitting every picture.
-        refit = _refit_masked if kernels.triton_runs(slow.device) or slow.is_meta else _refit_rows
+        refit = _refit_masked if quick.is_fused or slow.is_meta else _refit_rows
         inv_sqrt_dof, lower = refit(positions, quick, slow)
     return _correlation(lower), inv_sqrt_dof**-2

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample, pad
 
+from gpuret.kernels.matrices import solve
 from gpuret.runtime.device import Resources
 from gpuret.runtime.memory import retry_in_parts
 from gpuret.runtime.progress import progress
@@ -165,7 +166,7 @@ def _gauss_newton_step(warped: Tensor, fixed: Tensor, inside: Tensor) -> Tensor:
         torch.eye(6, dtype=torch.float32, device=device) * side**2 / 4
     )  # stripes say nothing about a shift along them
     gradient = torch.cat([(d * error).flatten(1) @ points for d in (dx, dy)], 1)
-    step = torch.linalg.solve_ex(hessian, gradient).result.view(-1, 2, 3)
+    step = solve(hessian, gradient[..., None]).view(-1, 2, 3)
     return torch.eye(3, dtype=torch.float32, device=device) + pad(step, (0, 0, 0, 1))
 
 

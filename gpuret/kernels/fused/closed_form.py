@@ -1,4 +1,4 @@
-"""The Triton twins of `kernels.closed_form`: a square of pairs in registers, one margin or subband at a time."""
+"""The Triton kernels of `kernels.closed_form`: a square of pairs in registers, one margin or subband at a time."""
 
 import math
 

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="assignment"
-"""The Triton twins of `kernels.copula`. A pass over the samples leaves partial sums, which `copula_algebra` finishes.
+"""The Triton kernels of `kernels.copula`. A pass over the samples leaves partial sums, which `copula_algebra` finishes.
 
 A program takes SPAN samples of one picture, and exits at once if the picture's count is 0. Where `dof` is None,
 the copula is Gaussian.
@@ -129,7 +129,7 @@ def _empty_factor(scores: Scores) -> Factor:
 
 
 def first_factor(scores: Scores) -> Factor:
-    """A start for the correlation, (B, p, p), for p up to 32."""
+    """A start for the correlation, (B, p, p)."""
     out = _empty_factor(scores)
     count, dims, _ = out.lower.shape
     with on(out.lower):

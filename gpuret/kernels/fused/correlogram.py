@@ -1,4 +1,4 @@
-"""The Triton twin of `kernels.correlogram`: suppress, quantise and count in one pass over the response."""
+"""The Triton kernel of `kernels.correlogram`: suppress, quantise and count in one pass over the response."""
 
 from functools import lru_cache
 

@@ -1,4 +1,4 @@
-"""The Triton twin of `kernels.density`: look up, triangular product, logarithm, mean.
+"""The Triton kernel of `kernels.density`: look up, triangular product, logarithm, mean.
 
 One warp scores one pair at a time, its samples spread over the lanes. The triangle is unrolled into
 scalar multiply-adds, so nothing is padded and nothing goes through TF32. A program walks consecutive

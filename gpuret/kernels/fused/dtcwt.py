@@ -1,4 +1,4 @@
-"""The Triton twin of `kernels.dtcwt`: both banded products, the trees' combination and the logarithm at once.
+"""The Triton kernel of `kernels.dtcwt`: both banded products, the trees' combination and the logarithm at once.
 
 A program makes SIDE x SIDE coefficients of all six subbands, and writes nothing but their log magnitudes.
 """

@@ -1,4 +1,4 @@
-"""The Triton twins of `kernels.maps`, each one pass in which a lane makes one output pixel."""
+"""The Triton kernels of `kernels.maps`, each one pass in which a lane makes one output pixel."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The Triton twin of `kernels.matrices.log_triangle`: a sum of shifted inverses, one warp for each matrix.
+"""The Triton kernel of `kernels.matrices.log_triangle`: a sum of shifted inverses, one warp for each matrix.
 
 A matrix takes only as many terms as its trace asks for, since the trace bounds its largest eigenvalue.
 """

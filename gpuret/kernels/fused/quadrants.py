@@ -1,5 +1,5 @@
 # mypy: disable-error-code="assignment"
-"""The Triton twins of `kernels.quadrants`, which read the maps in place.
+"""The Triton kernels of `kernels.quadrants`, which read the maps in place.
 
 A program sums one part of one quadrant of one window, a sample a lane. The parts keep a large picture's float32
 sums short. Programs are numbered as the entries of (B, 4, windows, parts), and their sums are laid out so too.

@@ -1,4 +1,4 @@
-"""The Triton twin of `kernels.tables.score_table`: sum the series, and join its values by lines, in float64."""
+"""The Triton kernel of `kernels.tables.score_table`: sum the series, and join its values by lines, in float64."""
 
 import triton
 import triton.language as tl

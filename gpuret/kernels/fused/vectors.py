@@ -1,4 +1,4 @@
-"""The Triton twins of `kernels.vectors`. Tensor cores multiply, and only each group's minimum leaves the registers.
+"""The Triton kernels of `kernels.vectors`. Tensor cores multiply, and only each group's minimum leaves the registers.
 
 Both sides are first packed: centred, padded to whole blocks and, for coarse bounds, scaled into float16.
 Everything else multiplies as tf32x3, three TF32 products that together are about as accurate as float32.
@@ -12,6 +12,7 @@ from torch import Tensor
 from gpuret.kernels import vectors
 from gpuret.kernels.fused.launch import on
 from gpuret.kernels.fused.squares import launch, locate, store
+from gpuret.runtime.cards import capability
 
 GROUP = tl.constexpr(vectors.GROUP)
 UNDERFLOW = tl.constexpr(vectors.UNDERFLOW)
@@ -21,7 +22,6 @@ HALF_LENGTH = tl.constexpr(2.0**14)  # the length that a vector is given in floa
 CHUNK = tl.constexpr(32)  # dimensions taken at a time
 PACK_ROWS = tl.constexpr(32)
 RUN = tl.constexpr(32)  # groups that one program walks
-MINIMA_OPTIONS = {"num_warps": 8, "num_stages": 3}
 EXACT_SIDE = 32
 _RESIDENT_DIMS = 96  # with more, the rows and three stages of columns pass the 99 kB of shared memory of some cards
 
@@ -152,6 +152,16 @@ def minima_constants(dims: int, squares: bool, half: bool) -> dict[str, int]:
     return {"WIDTH": width, "HEAD": head, "ROWS": 256 if half else 128, "SQUARES": squares}
 
 
+def minima_options(constants: dict[str, int], half: bool, card: int) -> dict[str, int]:
+    """How `minima_kernel` is compiled for a card of that compute capability.
+
+    On cards of 10.x and 11.x, Triton can pipeline products that share an accumulator wrongly (triton-lang/triton
+    10821). A head and a tail share one, and so do the three products of tf32x3, so these get no pipeline there.
+    """
+    is_chained = not half or 0 < constants["HEAD"] < constants["WIDTH"]
+    return {"num_warps": 8, "num_stages": 1 if is_chained and card // 10 in (10, 11) else 3}
+
+
 def pack_constants(dims: int, squares: bool, half: bool) -> dict[str, float]:
     """The same for `pack_kernel`."""
     width = minima_constants(dims, squares, half)["WIDTH"]
@@ -185,7 +195,8 @@ def group_minima(x: Tensor, y: Tensor, squares: bool, coarse: bool) -> Tensor:
         right = _pack(y, centre, zero, vectors.GROUP * RUN.value, squares, half)
         out = x.new_empty((len(right[0]) // vectors.GROUP, len(left[0])), dtype=torch.float32)
         row_blocks, runs = out.shape[1] // constants["ROWS"], len(out) // RUN.value
-        minima_kernel[(row_blocks * runs,)](*left, *right, out, row_blocks, **constants, **MINIMA_OPTIONS)
+        options = minima_options(constants, half, capability(x.device))
+        minima_kernel[(row_blocks * runs,)](*left, *right, out, row_blocks, **constants, **options)
     return out[:groups, : len(x)].T
 
 

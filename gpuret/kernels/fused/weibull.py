@@ -1,4 +1,4 @@
-"""The Triton twin of `kernels.weibull`: one warp fits one subband, whose samples stay in cache between the steps."""
+"""The Triton kernel of `kernels.weibull`: one warp fits one subband, whose samples stay in cache between the steps."""
 
 import math
 

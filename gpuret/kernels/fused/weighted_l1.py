@@ -1,4 +1,4 @@
-"""The Triton twin of `kernels.weighted_l1`: a square of pairs in registers, one dimension at a time."""
+"""The Triton kernel of `kernels.weighted_l1`: a square of pairs in registers, one dimension at a time."""
 
 import triton
 import triton.language as tl
