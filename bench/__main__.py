@@ -1,17 +1,20 @@
 """python -m bench [SUITE...]"""
 
 import argparse
-import logging
+import math
 import os
 import sys
+import time
 import traceback
 import warnings
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
 import torch
 
 from bench.harness import Run
+from gpuret.kernels.fallback import STRICT
 from gpuret.runtime.device import Resources
 
 SUITES = {
@@ -30,7 +33,7 @@ SUITES = {
 DEFAULT = ["copula", "operations"]
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     listing = "\n".join(f"  {name:12}{about}" for name, about in SUITES.items())
     parser = argparse.ArgumentParser(
         "python -m bench", epilog=f"suites:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
@@ -42,7 +45,7 @@ def main() -> None:
     parser.add_argument("--data", default=os.environ.get("GPURET_DATA"), help="default: $GPURET_DATA")
     parser.add_argument("-o", "--output", type=Path, help="default: bench/results/DEVICE")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of measures that can vary (1)")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     wanted = [name.partition(".") for name in args.suites]
     if not args.data or any(suite not in SUITES for suite, _, _ in wanted):
         parser.error(f"set GPURET_DATA (see docs/performance.md), and choose suites from {', '.join(SUITES)}")
@@ -53,21 +56,33 @@ def main() -> None:
     )
     run.output.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", "pkg_resources")
-    logging.getLogger("gpuret").setLevel(logging.ERROR)
-    failed = []
-    for suite, _, only in wanted:
-        for measure in import_module(f"bench.{suite}").MEASURES:
-            if only in ("", measure.__name__):
-                try:
-                    measure(run)
-                except Exception:
-                    traceback.print_exc()
-                    failed.append(f"{suite}.{measure.__name__}")
-                    run.rows.clear()
-                else:
-                    run.write(suite, measure.__name__)
+    os.environ[STRICT] = "1"  # a twin's time must never be recorded as its kernel's, here or in a child process
+    failed = [name for suite, _, only in wanted for name in _run_suite(run, suite, only)]
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 
 
-main()
+def _run_suite(run: Run, suite: str, only: str) -> list[str]:
+    """Run a suite's measures, or `only` one, and return those that failed. None begins after the suite's MINUTES."""
+    module, failed, start = import_module(f"bench.{suite}"), [], time.monotonic()
+    for measure in module.MEASURES:
+        name, began = f"{suite}.{measure.__name__}", time.monotonic()
+        if only not in ("", measure.__name__):
+            continue
+        if began - start > 60 * getattr(module, "MINUTES", math.inf):
+            failed.append(f"{name} (out of time; run it alone)")
+            continue
+        try:
+            measure(run)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            run.rows.clear()
+        else:
+            run.write(suite, measure.__name__)
+        print(f"{name} took {time.monotonic() - began:.0f} s", flush=True)
+    return failed
+
+
+if __name__ == "__main__":
+    main()

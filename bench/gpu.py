@@ -16,13 +16,17 @@ from torch import Tensor, nn
 import gpuret
 from bench.harness import Run
 from bench.ingest import linked, main_process_time, plain_pool
+from gpuret.evaluation.check import Check
 from gpuret.kernels.closed_form import margins_kl_matrix
+from gpuret.kernels.density import Models, mean_density
+from gpuret.kernels.verdicts import Verdicts
 from gpuret.methods import METHODS, WITHOUT_WEIGHTS
 from gpuret.runtime.device import Resources, true_float32
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.limits import usable_cores
 from gpuret.search.engine import Engine, Request
 
+MINUTES = 8
 TILE, PHOTO = (128, 128), (256, 384)
 
 
@@ -65,6 +69,21 @@ def _network(device: torch.device) -> Callable[[Tensor], Tensor]:
         return layers(torch.cat([tokens[:, :1], tokens], 1))[:, 0]
 
     return embed
+
+
+def kernels(run: Run) -> None:
+    """It comes first, so that the kernels are compiled and have passed their trials before anything else is timed."""
+    checked: list[Check] = []
+    seconds = run.once(lambda: checked.append(gpuret.check(run.device)))
+    if not checked[0].passed:
+        raise RuntimeError(checked[0].summary())
+    run.record("gpuret check, with any compiling", seconds=seconds)
+    for one in checked[0].outcomes:
+        if one.verdict == "passed":
+            times = {"seconds": one.kernel_seconds, "peer": "its PyTorch twin", "peer_seconds": one.twin_seconds}
+            run.record(one.kernel, variant=one.variant, **times)
+    if run.device.type == "cuda":
+        run.record("reading the remembered verdicts", seconds=run.once(lambda: Verdicts(run.device).triton_runs()))
 
 
 def from_tensors(run: Run) -> None:
@@ -184,6 +203,23 @@ def matrices(run: Run) -> None:
     run.record("pairwise", method="weibull", seconds=seconds, peer="the PyTorch path, all pairs", peer_seconds=plain)
 
 
+def pair_kernel(run: Run) -> None:
+    index = run.resampled(_real(run, "copula"), _scaled(run, 4096, 32))
+    with true_float32():
+        prepared = index.method.distance.prepare(index.features)
+        models, samples = Models(*(prepared[f"{name}0"] for name in Models._fields)), prepared["samples0"]
+        some = samples[: len(samples) // 16]
+        seconds = run.seconds(lambda: mean_density(models, samples, None, False, False))
+        plain = run.seconds(lambda: unwrap(mean_density)(models, some, None, False, False), 1)
+    run.record(
+        "the copula's pair kernel",
+        densities_per_second=len(index) ** 2 * samples.shape[2] / seconds,
+        seconds=seconds,
+        peer=f"its PyTorch twin, scaled from {len(some)} columns",
+        peer_seconds=plain * len(samples) / len(some),
+    )
+
+
 def one_query(run: Run) -> None:
     tiles = _crops(run, _scaled(run, 1000), TILE)
     queries = sorted(run.jpegs(list(tiles[:8])).iterdir())
@@ -196,4 +232,15 @@ def one_query(run: Run) -> None:
     run.record("one warm copula query", among=len(tiles), seconds=seconds, peer="the CPU", peer_seconds=on_cpu)
 
 
-MEASURES = [from_tensors, vector_neighbours, matrices, one_query, copula_neighbours, main_process, from_files, dinov2]
+MEASURES = [
+    kernels,
+    from_tensors,
+    vector_neighbours,
+    matrices,
+    pair_kernel,
+    one_query,
+    copula_neighbours,
+    main_process,
+    from_files,
+    dinov2,
+]
