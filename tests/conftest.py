@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -6,17 +7,72 @@ import torch
 from hypothesis import settings
 
 from gpuret.cli import run
+from gpuret.kernels.fallback import STRICT
+from tests.card import SimulatedCard
+from tests.card.kernels import HAS_TRITON
 from tests.pictures import write_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+HAS_GPU = torch.cuda.is_available()
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--always-card", action="store_true", help="let every test see the simulated card")
+
+
+def _is_slow(item):
+    on_card = "triton_device" in item.fixturenames or ("cuda" in item.name.partition("[")[2])
+    return item.get_closest_marker("slow") or (item.get_closest_marker("slow_if_simulated") and on_card and not HAS_GPU)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the slow tests, unless all are asked for, or tests are chosen by a marker or by name."""
+    if not (config.option.all or config.option.markexpr or config.option.keyword or "::" in "".join(config.args)):
+        config.hook.pytest_deselected(items=list(filter(_is_slow, items)))
+        items[:] = [item for item in items if not _is_slow(item)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _surroundings(tmp_path_factory, pytestconfig):
+    """No verdict is taken from the user's cache, and a kernel that falls back fails its test, in any process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPURET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(STRICT, str(int(HAS_TRITON)))
+        with SimulatedCard() if pytestconfig.option.always_card and not HAS_GPU else nullcontext():
+            yield
+
+
+@pytest.fixture
+def cuda():
+    """The GPU, or where there is none the simulated card. There the second, which is not the current one."""
+    with nullcontext() if HAS_GPU else SimulatedCard():
+        yield torch.device("cuda", 0 if HAS_GPU else 1)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    return torch.device(request.param)
+    return request.getfixturevalue("cuda") if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def triton_device():
+    """A card on which the Triton kernels themselves run: the GPU, or else Triton's interpreter."""
+    if not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    with nullcontext() if HAS_GPU else SimulatedCard(interpret=True):
+        yield torch.device("cuda", 0 if HAS_GPU else 1)
+
+
+@pytest.fixture
+def simulated():
+    """`SimulatedCard`, for a test that sets up a card of its own."""
+    if HAS_GPU:
+        pytest.skip("simulated tensors cannot share a process with a GPU's; hide it with CUDA_VISIBLE_DEVICES=")
+    return SimulatedCard
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ def save_tiny_model(folder, seed=0, kind="dinov2"):
     from transformers import AutoConfig, AutoModel
 
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 70, "patch_size": 14}
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = AutoModel.from_config(AutoConfig.for_model(kind, initializer_range=0.1, **sizes))
         for parameter in model.parameters():  # biases and scales start as constants, which would hide mistakes

@@ -206,6 +206,7 @@ def test_thumbnails_are_cropped_tiles_and_deep_pictures_are_visible(tmp_path):
 
 
 @pytest.mark.parametrize("photographs", [True, False])
+@pytest.mark.slow
 def test_the_demo_runs_twice(photographs, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("gpuret.cli.demo.find_spec", lambda name: photographs)
     first, second = (cli("demo", "-o", tmp_path / "demo").out for _ in range(2))

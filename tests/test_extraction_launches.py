@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 import gpuret
 from gpuret.kernels import matrices
 from gpuret.methods import METHODS, WITHOUT_WEIGHTS
+from tests.conftest import needs_triton
 from tests.pictures import textures
-from tests.test_kernels import needs_triton
 from tests.twins import blank_pixels, recorded_launches, unfused
 
 every_method = pytest.mark.parametrize("name", WITHOUT_WEIGHTS)
@@ -62,6 +62,7 @@ def test_a_batch_takes_few_operations_and_launches(name, most, size):
 
 @every_method
 @pytest.mark.parametrize("path", [pytest.param(recorded_launches, marks=needs_triton), unfused])
+@pytest.mark.slow
 def test_extraction_neither_waits_for_the_device_nor_copies_from_the_host(name, path):
     method = gpuret.Signature(any_angle=True) if name == "signature" else METHODS[name]()
     stacks = [pixels_for(method, height=800, width=700, windows=2), pixels_for(method, height=64, width=81)]

@@ -51,6 +51,7 @@ def assert_neighbours(hits, matrix):
         (100, 0, 50, "f2"),
     ],
 )
+@pytest.mark.slow_if_simulated
 def test_neighbours_are_those_of_float64_brute_force(dims, offset, scale, dtype, by_groups, distance, device):
     x, queries = (((normal(count, dims, count) + offset) * scale).astype(dtype) for count in (400, 30))
     index = Index.from_vectors(x, distance=distance, device=device, memory="4M")

@@ -1,94 +1,86 @@
-import json
-import os
+import re
 import subprocess
-import sys
-from importlib.metadata import version
-from importlib.util import find_spec
-from pathlib import Path
+from contextlib import nullcontext
+from importlib import import_module
+from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from packaging.version import Version
 
 import gpuret
-from gpuret import kernels
 from gpuret.kernels.correlogram import TIE, Geometry, bin_counts
+from gpuret.kernels.verdicts import LEAST_CAPABILITY
+from gpuret.kernels.weighted_l1 import weighted_l1
 from gpuret.methods import METHODS, WITHOUT_WEIGHTS
 from gpuret.methods.correlogram import frequencies
+from gpuret.runtime.cards import capability
 from tests import twins
-from tests.conftest import needs_cuda
+from tests.card.kernels import interpret
+from tests.conftest import HAS_GPU, needs_triton
 from tests.pictures import assert_close, texture, textures
 
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 
-
-def run_twins(mode, module):
-    environment = os.environ | {"TRITON_INTERPRET": str(int(mode == "interpret"))}
-    command = [sys.executable, "-m", "tests.twins", mode, module]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-@needs_triton
-@pytest.mark.parametrize("module", twins.MODULES)
-def test_triton_equals_pytorch_in_the_interpreter(module):
-    if Version(version("triton")) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
-        pytest.skip("with NumPy 2.4, the interpreter of Triton 3.6 fails on loops with a run-time bound")
-    assert run_twins("interpret", module).split() == [check.__name__ for check in twins.checks(module)]
+@pytest.mark.parametrize(
+    "check",
+    [pytest.param(check, id=f"{name}.{check.__name__}") for name in twins.MODULES for check in twins.checks(name)],
+)
+@pytest.mark.slow_if_simulated
+def test_triton_equals_pytorch(check, triton_device):
+    if capability(triton_device) < (80 if check.__module__.endswith("vectors") else LEAST_CAPABILITY):
+        pytest.skip("this card does not use the kernel")
+    check(triton_device)
 
 
 @needs_triton
+@pytest.mark.slow
 @pytest.mark.parametrize("module", twins.MODULES)
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_triton_compiles_without_spills_or_tf32(capability, module):
-    for name, usage in json.loads(run_twins(capability, module)).items():
-        assert (usage["spilled"], usage["tf32"]) == (0, False), name
-        assert usage["shared"] <= 99 << 10, name  # the most that a program gets on sm_86 and sm_89
+@pytest.mark.parametrize("card", [80, 90])
+def test_triton_compiles_without_spills_or_tf32(card, module, tmp_path):
+    import triton
+
+    for case in import_module(f"tests.twins.{module}").compile_cases():
+        built, name = case.compiled(card), f"{case.kernel.__name__} {case.constants}"
+        (tmp_path / "cubin").write_bytes(built.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"])
+        assert re.search(rb"STACK:(\d+)", usage)[1] == b"0", name
+        assert case.tf32 or "tf32" not in built.asm["ptx"], name
+        assert built.metadata.shared <= 99 << 10, name  # the most that a program gets on sm_86 and sm_89
 
 
-@needs_cuda
-@pytest.mark.parametrize("check", [check for module in twins.MODULES for check in twins.checks(module)])
-def test_triton_equals_pytorch_on_cuda(check):
-    assert kernels.triton_runs(torch.device("cuda", 0))
-    check(torch.device("cuda", 0))
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize(("dims", "half"), [(64, True), (65, True), (384, True), (380, False)])
+def test_chained_products_are_not_pipelined_on_blackwell(dims, half):
+    from gpuret.kernels.fused import vectors
+
+    constants, kind = vectors.minima_constants(dims, half, half), "*fp16" if half else "*fp32"
+    options = vectors.minima_options(constants, half, 103)
+    code = twins.Case(vectors.minima_kernel, constants, options, {"x": kind, "y": kind}).compiled(103).asm
+    assert "tc_gen5_mma" in code["ttgir"]
+    assert ("async_copy" in code["ttgir"]) == (dims in (64, 384))
 
 
-@needs_cuda
 @pytest.mark.parametrize("method", WITHOUT_WEIGHTS)
-def test_cuda_equals_cpu(method):
-    cpu, cuda = (gpuret.Index.build(textures(), method, device=device).pairwise() for device in ("cpu", "cuda"))
-    assert_close(cuda, cpu, 5e-3)
+def test_cuda_equals_cpu(method, cuda):
+    on_cpu, on_card = (gpuret.Index.build(textures(), method, device=device).pairwise() for device in ("cpu", cuda))
+    assert_close(on_card, on_cpu, 5e-3)
 
 
-@needs_cuda
+@needs_triton
 def test_more_than_two_to_the_31_outputs():
-    if torch.cuda.mem_get_info()[0] < 12 << 30:
-        pytest.skip("needs 12 GB of free device memory")
-    from gpuret.kernels.weighted_l1 import weighted_l1
+    """The interpreter runs only the last programs, so the rest of the matrix is never touched."""
+    if (torch.cuda.mem_get_info()[0] if HAS_GPU else psutil.virtual_memory().total) < 12 << 30:
+        pytest.skip("needs 12 GB of memory")
 
-    a = torch.rand(47_000, 2, device="cuda")
-    assert_close(weighted_l1(a, a, a.new_ones(2), False)[-1], (a - a[-1]).abs().sum(1))
+    def last_programs(kernel, *arguments, grid, warmup, **constants):
+        interpret(kernel, grid, arguments, constants, first_program=grid[0] - 20)
 
-
-def test_a_broken_triton_is_reported_once(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "gpuret.kernels.fused.launch", None)
-    device = torch.device("cuda", 77)
-    assert [kernels.kernel_name(device) for _ in range(3)] == ["PyTorch"] * 3
-    assert caplog.text.count("Triton cannot run") == 1
-
-
-def test_a_kernel_that_cannot_run_is_reported_once_and_its_twin_takes_over(monkeypatch, caplog):
-    def weighted_l1(x):
-        return x + 1
-
-    weighted_l1.__module__ = "gpuret.kernels.weighted_l1"
-    monkeypatch.setattr(kernels, "triton_runs", lambda device: True)
-    monkeypatch.setitem(sys.modules, "gpuret.kernels.fused.weighted_l1", None)
-    operation = kernels.twinned(weighted_l1)
-    assert [operation(torch.ones(1)).item() for _ in range(3)] == [2] * 3
-    assert caplog.text.count("kernel of weighted_l1 cannot run") == 1
+    a = torch.rand(47_000, 2, generator=torch.Generator().manual_seed(0)).to("cuda" if HAS_GPU else "cpu")
+    with nullcontext() if HAS_GPU else mock.patch("triton.runtime.jit.JITFunction.run", last_programs):
+        corner = weighted_l1.kernel(a, a, a.new_ones(2), False)[-1, -1000:]
+    assert_close(corner, (a[-1000:] - a[-1]).abs().sum(1))
 
 
 @pytest.mark.parametrize("name", WITHOUT_WEIGHTS)

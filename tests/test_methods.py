@@ -50,6 +50,7 @@ def test_degenerate_pictures_stay_finite_and_apart(method, device):
     sizes=st.lists(st.tuples(st.sampled_from([32, 47, 64]), st.sampled_from([33, 64, 200])), min_size=2, max_size=5),
     memory=st.sampled_from(["1M", "8M", "1G"]),
 )
+@pytest.mark.slow
 def test_results_do_not_depend_on_batches_or_blocks(method, sizes, memory):
     pictures = [texture(i, 0, *size) for i, size in enumerate(sizes)]
     together = Index.build(pictures, method, memory=memory)

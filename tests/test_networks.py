@@ -46,6 +46,7 @@ def test_vectors_are_those_of_transformers(kind, crop, tmp_path, device):
     assert_close(actual, by_transformers(model, pictures, **whole), 2e-3)
 
 
+@pytest.mark.slow
 def test_the_real_model_agrees_with_transformers(device):
     pytest.importorskip("skimage")
     from skimage import data

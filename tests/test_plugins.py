@@ -84,6 +84,7 @@ def uninstall(site, monkeypatch):
     forget()
 
 
+@pytest.mark.slow
 def test_it_indexes_under_torchrun_and_searches(site, folder, tmp_path):
     def run(*arguments):
         variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *sys.path])}

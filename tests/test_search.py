@@ -19,6 +19,8 @@ from gpuret.search.grid import Grid
 from gpuret.search.scoring import Scorer
 from tests.pictures import assert_close, texture, textures
 
+pytestmark = pytest.mark.slow_if_simulated
+
 
 @pytest.fixture(params=["copula", "gwc", "mggd", "signature"])
 def index(request, device):

@@ -1,22 +1,20 @@
 """What a search would ask of a GPU, counted on the meta device. It holds no values, so every wait fails there."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gpuret
-from gpuret.distances import factors
 from gpuret.distances.closed_form import MGGDGeodesic
 from gpuret.runtime.device import Resources
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.tensors import take
 from gpuret.search.engine import Engine, Request
+from tests.conftest import needs_triton
 from tests.twins import fused
 
-pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+pytestmark = needs_triton
 
 MARGINS = {"shape": (18,), "scale": (18,)}
 ROW_SHAPES = {
@@ -109,7 +107,7 @@ def test_no_size_compiles_a_new_kernel(method, launches):
 def test_batched_solvers_get_bounded_batches(monkeypatch):
     batches, x = [], torch.randn(11, 3, 3, 5, generator=torch.Generator().manual_seed(0))
     expected = MGGDGeodesic(0.5).prepare({"dispersion": x @ x.mT})
-    monkeypatch.setattr(factors, "LARGEST_BATCH", 7)
+    monkeypatch.setattr("gpuret.kernels.matrices.SOLVER_BATCH", 7)
     for name in ("cholesky_ex", "solve_triangular"):
         solver = getattr(torch.linalg, name)
         monkeypatch.setattr(

@@ -90,6 +90,7 @@ STEPS = st.lists(
 
 @settings(max_examples=40)
 @given(STEPS, st.sampled_from(["weibull", "signature"]))
+@pytest.mark.slow
 def test_any_history_agrees_with_a_dictionary(steps, method):
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "first")
@@ -310,12 +311,12 @@ gpuret.cli.main()
 """
 
 
-@pytest.mark.parametrize("moments", [(0, 13, 30), pytest.param(range(50), marks=pytest.mark.slow)])
-def test_the_same_command_finishes_a_killed_job(moments, tmp_path):
+@pytest.mark.slow
+def test_the_same_command_finishes_a_killed_job(tmp_path):
     folder = write_folder(tmp_path / "pictures", 6, 20, height=96, width=96)
     (folder / "kind3" / "bad.png").touch()
     clean, partial = Index.build(folder, tile=48), 0
-    for moment in moments:
+    for moment in range(50):
         path = tmp_path / str(moment)
         arguments = ["index", folder, "--tile", "48", "--memory", "16M", "--workers", str(moment % 3), "-o", path]
         done = subprocess.run([sys.executable, "-c", KILLED_AT_A_SYNC, str(moment), *arguments], capture_output=True)

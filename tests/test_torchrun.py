@@ -15,6 +15,8 @@ from gpuret import Index
 from gpuret.ingest.parcels import Packer
 from tests.pictures import assert_close, assert_same_index, write_folder
 
+pytestmark = pytest.mark.slow
+
 # Runs several commands in one launch, since starting ranks takes longer than the work. The rank named in
 # KILL_RANK dies once, at its third shard or block.
 PROGRAM = """

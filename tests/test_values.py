@@ -44,6 +44,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("asked", DEPTHS)
 @settings(max_examples=4)
 @given(layout=st.sampled_from(list(LAYOUTS)), number=st.integers(0, 5))
+@pytest.mark.slow
 def test_a_picture_finds_itself_or_is_refused_by_name(indexed, asked, layout, number):
     if {indexed, asked} == {"-1 to 1", "standardised"}:
         pytest.skip("values do not tell two unconventional ranges apart where these overlap")

@@ -1,19 +1,18 @@
 """Each Triton kernel against its PyTorch twin, on odd shapes.
 
 A module here has functions `check_*(device)`, and `compile_cases()`, which names what must compile for a GPU.
-`python -m tests.twins interpret MODULE` runs the checks in Triton's interpreter, and `python -m tests.twins 90 MODULE`
-compiles for that compute capability.
 """
 
 import pkgutil
 from contextlib import contextmanager
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
-MODULES = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "__main__"]
+MODULES = [module.name for module in pkgutil.iter_modules(__path__)]
 
 
 class Case(NamedTuple):
@@ -25,25 +24,48 @@ class Case(NamedTuple):
     pointers: dict  # the types of the pointers that are not *fp32
     tf32: bool = False  # whether it multiplies on tensor cores, as tf32x3
 
+    def compiled(self, capability):
+        """The kernel, compiled for a card of that compute capability."""
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+
+        signature = {
+            p.name: "constexpr" if p.is_constexpr else p.annotation_type or self.pointers.get(p.name, "*fp32")
+            for p in self.kernel.params
+        }
+        aligned = {
+            (p.num,): [["tt.divisibility", 16]]
+            for p in self.kernel.params
+            if signature[p.name][0] == "*" and not (p.do_not_specialize or p.do_not_specialize_on_alignment)
+        }
+        source = ASTSource(self.kernel, signature, self.constants, aligned)
+        return triton.compile(source, GPUTarget("cuda", capability, 32), self.options)
+
 
 def checks(module):
     return [value for name, value in vars(import_module(f"tests.twins.{module}")).items() if name.startswith("check_")]
 
 
 def unfused():
-    return mock.patch("gpuret.kernels.triton_runs", return_value=False)
+    """Use the PyTorch twins on every device."""
+    return mock.patch("gpuret.kernels._has_kernels", return_value=False)
 
 
 @contextmanager
 def fused():
-    """Use the Triton twins on any device, and fail if one falls back to PyTorch."""
-    with mock.patch("gpuret.kernels.triton_runs", return_value=True), mock.patch("gpuret.kernels.log") as log:
+    """Use the Triton kernels on every device, with no trial and no fall-back."""
+
+    def reject(name, error):
+        raise error
+
+    verdicts = SimpleNamespace(allow=lambda *_: True, reject=reject, triton_runs=lambda: True)
+    with mock.patch.multiple("gpuret.kernels", _has_kernels=lambda _: True, _verdicts_on=lambda _: verdicts):
         yield
-    assert not log.warning.called, log.warning.call_args
 
 
 def both(operation, *arguments, **keywords):
-    """The operation's result with the Triton twins, and its result without them."""
+    """The operation's result with the Triton kernels, and its result without them."""
     with fused():
         actual = operation(*arguments, **keywords)
     with unfused():
@@ -71,7 +93,7 @@ class Launch(NamedTuple):
 
 @contextmanager
 def recorded_launches():
-    """Use the Triton twins, and list their launches instead of running them. It suits meta tensors."""
+    """Use the Triton kernels, and list their launches instead of running them. It suits meta tensors."""
     launches = []
 
     def record(kernel, *arguments, grid, warmup, **keywords):

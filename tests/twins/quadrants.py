@@ -4,6 +4,7 @@ import torch
 
 import gpuret
 from gpuret.kernels.quadrants import detail_means, quadrant_moments
+from tests.conftest import HAS_GPU
 from tests.pictures import assert_close
 from tests.twins import both, extraction_cases
 
@@ -31,7 +32,7 @@ def check_quadrants_of_several_parts(device):
     """Only a device runs the real sizes; the interpreter runs shorter parts."""
     import triton.language as tl
 
-    turns, side = (256, 531) if device.type == "cuda" else (1, 37)
+    turns, side = (256, 531) if HAS_GPU else (1, 37)
     maps = (30 * noise(2, 2, 3, side, side + 1) + 100).to(device)
     with mock.patch("gpuret.kernels.fused.quadrants.TURNS", tl.constexpr(turns)):
         for actual, expected in zip(*both(quadrant_moments, maps)):

@@ -107,7 +107,15 @@ def compile_cases():
     for dims, squares, half in [*coarse, (65, True, False), (380, False, False)]:
         kind = "*fp16" if half else "*fp32"
         minima = kernels.minima_constants(dims, squares, half)
-        cases.append(Case(kernels.minima_kernel, minima, kernels.MINIMA_OPTIONS, {"x": kind, "y": kind}, not half))
+        cases.append(
+            Case(
+                kernels.minima_kernel,
+                minima,
+                kernels.minima_options(minima, half, 90),
+                {"x": kind, "y": kind},
+                not half,
+            )
+        )
         if dims in (64, 65, 380):
             cases.append(Case(kernels.pack_kernel, kernels.pack_constants(dims, squares, half), {}, {"packed": kind}))
     longs = {"rows": "*i64", "groups": "*i64"}

@@ -5,6 +5,7 @@ import torch
 
 import gpuret
 from gpuret.stats import copula
+from tests.conftest import HAS_GPU
 from tests.pictures import assert_close, texture, textures
 from tests.twins import both
 
@@ -13,9 +14,9 @@ def gray_pixels(picture, device):
     return torch.tensor(picture[..., 0], device=device).float()[None, None, None]
 
 
-def rounds_for(device):
+def rounds():
     """The interpreter is slow, so it gets fewer rounds. A device runs the real ones."""
-    if device.type == "cuda":
+    if HAS_GPU:
         return nullcontext()
     return mock.patch.multiple(copula, _QUICK=(copula.Round(0.13, 1, 1),), _THOROUGH=(copula.Round(0.05, 1, 0),))
 
@@ -27,7 +28,7 @@ def check_dispatch(device):
         return gpuret.Index.build(textures(3, 1), method, gray=True, device=device).pairwise()
 
     for method in (gpuret.Copula(samples=32), gpuret.WC()):
-        with rounds_for(device):
+        with rounds():
             assert_close(*both(distances, method))
 
 
