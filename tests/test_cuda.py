@@ -17,10 +17,12 @@ from gpuret import GpuretError, Index
 from gpuret.ingest import reading
 from gpuret.jobs import extraction
 from gpuret.kernels import matrices
+from gpuret.methods import WITHOUT_WEIGHTS
 from gpuret.methods.base import Euclidean
 from gpuret.runtime.cards import driver_version
 from gpuret.runtime.device import resolve_device
 from tests.card import CU130
+from tests.networks import save_tiny_model
 from tests.pictures import assert_close, assert_same_index, textures
 from tests.vectors import random_vectors
 
@@ -211,6 +213,17 @@ def test_features_that_are_not_finite_are_refused_under_any_name_and_in_queries(
     for use in (index.search, index.transform, lambda images: Index.build(images, Overflowing(), device=device)):
         with pytest.raises(GpuretError, match=r"overflowing gives NaN or infinity for 7, in its feature 'extra'"):
             use(pictures)
+
+
+def test_cudnn_is_touched_only_for_a_method_that_convolves_on_a_card(device, tmp_path, monkeypatch):
+    """Its default on torch 2.14 cannot be put back, so a job that need not change it must not."""
+    seen, model = [], save_tiny_model(tmp_path)
+    monkeypatch.setattr(extraction, "check_rows", lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+    never = [*WITHOUT_WEIGHTS, gpuret.DINOv2(model=model), gpuret.Hybrid(model=model)]
+    on_cards = [Overflowing(), *(kind(model=model, precision="float32") for kind in (gpuret.DINOv2, gpuret.Hybrid))]
+    for method in never + on_cards:
+        Index.build(textures(1, 2), method, device=device).pairwise()
+    assert seen == [True] * len(never) + [device.type == "cpu"] * len(on_cards)
 
 
 # Cards that torch has no code for

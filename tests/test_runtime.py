@@ -225,7 +225,7 @@ def test_precisions_come_back_pinned_or_inherited_as_they_were(precisions):
         precisions(*values)
         expected = after_changes(*changes)
         precisions(*values)
-        with device.true_float32():
+        with device.true_float32(cudnn=True):
             assert {leaf.fp32_precision for leaf in LEAVES} <= {"none", "ieee"}
         assert after_changes(*changes) == expected, values
 
@@ -247,7 +247,7 @@ def test_the_older_flags_can_be_read_all_along(choose, precisions):
 
     choose()
     before = flags()
-    with device.true_float32():
+    with device.true_float32(cudnn=True):
         assert flags()[:3] == (False, False, "highest") and set(flags()[3]) <= {"none", "ieee"}
         with torch.backends.cudnn.flags(enabled=True):  # as some networks do, which reads and restores the flag
             pass
@@ -257,7 +257,7 @@ def test_the_older_flags_can_be_read_all_along(choose, precisions):
 def test_frozen_flags_do_not_stop_a_job(monkeypatch):
     monkeypatch.setitem(vars(torch.backends.m), "__allow_nonbracketed_mutation_flag", False)
     assert torch.backends.flags_frozen()
-    with device.true_float32():
+    with device.true_float32(cudnn=True):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     assert torch.backends.cudnn.allow_tf32
 

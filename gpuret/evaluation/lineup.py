@@ -72,6 +72,10 @@ class Lineup(Method):
             framing for framing in get_args(Framing) if any(framing in method.framings for method in self.methods)
         )
 
+    @property
+    def convolves(self) -> bool:
+        return any(method.convolves for method in self.methods)
+
     def warm_up(self, device: torch.device, gray: bool) -> None:
         """Let each method load its weights and compile its kernels, which is not part of its time."""
         side, random = max(64, self.min_side), torch.Generator().manual_seed(0)

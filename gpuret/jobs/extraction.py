@@ -159,7 +159,8 @@ class Extraction:
 
         try:
             room = self._resources.share("batches") // self._threads
-            with true_float32(), on_stream(self._uploader.stream), working_limit(room):
+            cudnn = self._resources.device.type == "cuda" and self._extractor.convolves
+            with true_float32(cudnn), on_stream(self._uploader.stream), working_limit(room):
                 for batch in in_batches(as_rows(stacks), self._batch_pixels):
                     retry_in_parts(work, batch, halves)
         finally:

@@ -54,6 +54,11 @@ class Extractor(ABC):
         """How it sees a very large picture. The framings follow each other along the pixels' window axis."""
         return ("windows",)
 
+    @property
+    def convolves(self) -> bool:
+        """Whether it may run torch's convolutions in float32. On a card, cuDNN's TF32 is then turned off for it."""
+        return False
+
     @abstractmethod
     def extract(self, pixels: Tensor) -> Features:
         """Features, each (B, ...), for float32 pixels (B, windows, C, H, W) on a scale of 0 to 255.
@@ -89,6 +94,11 @@ class Method(Extractor):
         It is called before pictures are indexed, and never when an index is only opened.
         """
         return self
+
+    @property
+    def convolves(self) -> bool:
+        """A method is taken to convolve unless it says otherwise."""
+        return True
 
     @property
     def distance(self) -> Distance:

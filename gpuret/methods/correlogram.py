@@ -48,6 +48,7 @@ class Correlogram(Method):
     """The chance that a pixel's partner at some distance falls in the same bin: `correlogram`, (N, D)."""
 
     gray = True
+    convolves = False
     relative: ClassVar[bool] = True
     """Whether the distance is the weighted relative d1, rather than plain L1."""
     plain_thresholds: ClassVar[tuple[float, ...]]

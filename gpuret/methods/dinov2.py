@@ -55,6 +55,10 @@ class DINOv2(Method):
     def framings(self) -> tuple[Framing, ...]:
         return ("centre",) if self.crop else ("whole",)
 
+    @property
+    def convolves(self) -> bool:
+        return self.precision == "float32"
+
     def pinned(self) -> Self:
         checkpoint = self._checkpoint()
         return replace(self, model=checkpoint.place, weights=checkpoint.digest)

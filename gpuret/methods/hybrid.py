@@ -29,6 +29,10 @@ class Hybrid(Signature, DINOv2):
     def framings(self) -> tuple[Framing, ...]:
         return ("windows", *super().framings)
 
+    @property
+    def convolves(self) -> bool:
+        return super(Signature, self).convolves  # the network's
+
     def extract(self, pixels: Tensor) -> Features:
         """The signature's `statistics` and `deviations`, and the network's `embedding` (B, D)."""
         return self.extract_mixed([pixels])

@@ -51,6 +51,10 @@ class Signature(Calibrated):
     def min_side(self) -> int:
         return 32
 
+    @property
+    def convolves(self) -> bool:
+        return False
+
     def extract(self, pixels: Tensor) -> Features:
         """`statistics` (B, D), and float16 `deviations` (B, 3, D) between quadrants; (B, 9, D) with `any_angle`."""
         upright = statistics(pixels)

@@ -45,6 +45,8 @@ def pooled(subbands: Tensor) -> Tensor:
 class SubbandModel(Method):
     """A method that fits a distribution to the coefficients of each wavelet level."""
 
+    convolves = False
+
     levels: tuple[Annotated[int, Meta(ge=1, le=8)], ...] = (2,)
     """The decomposition levels modelled. Their distances are summed."""
     normalize: bool = False

@@ -14,7 +14,7 @@ from gpuret.runtime.cards import require_code_for
 from gpuret.runtime.errors import GpuretError, require
 from gpuret.runtime.limits import available_memory, usable_cores
 from gpuret.runtime.memory import MIN_MEMORY, SHARES, parse_size
-from gpuret.runtime.precision import FullPrecision
+from gpuret.runtime.precision import ALL_BUT_CUDNN, CUDNN
 from gpuret.runtime.progress import log
 
 DeviceLike = str | torch.device
@@ -22,7 +22,6 @@ DeviceLike = str | torch.device
 _PROBING = threading.Lock()  # catch_warnings is not safe in two threads at once
 # torch's words for cudaErrorInsufficientDriver, and CUDA's errors for a driver that its libraries do not match.
 _WRONG_DRIVER = re.compile(r"driver.* (too old|insufficient)|Error 80[34]")
-_FULL_PRECISION = FullPrecision()
 
 
 @dataclass(frozen=True)
@@ -122,12 +121,15 @@ def cpu_by_default() -> Iterator[None]:
 
 
 @contextmanager
-def true_float32() -> Iterator[None]:
+def true_float32(cudnn: bool = False) -> Iterator[None]:
     """Turn off gradients, autocast, TF32, bfloat16 products and a default device, then restore the caller's settings.
 
+    Work that may run float32 convolutions on a card sets `cudnn`.
     Precision belongs to the whole process, so it is restored when the last thread leaves.
     """
-    with torch.no_grad(), cpu_by_default(), _FULL_PRECISION, ExitStack() as stack:
+    with torch.no_grad(), cpu_by_default(), ALL_BUT_CUDNN, ExitStack() as stack:
+        if cudnn:
+            stack.enter_context(CUDNN)
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))

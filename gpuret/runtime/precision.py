@@ -71,22 +71,11 @@ def _cudnn_flag() -> bool | None:
     return None if backends.flags_frozen() else backends.cudnn.allow_tf32
 
 
-def _families() -> list[_Family]:
-    cudnn: Any = backends.cudnn  # also the parent of CUDA's products
-    onednn: Any = backends.mkldnn
-    products = (backends.cuda.matmul, cudnn), (onednn.matmul, _AllOfOneDnn())
-    return [
-        _Family(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest", products),
-        _Family(_cudnn_flag, partial(setattr, cudnn, "allow_tf32"), False, ((cudnn.conv, cudnn), (cudnn.rnn, cudnn))),
-        _Family(lambda: None, lambda _: None, None, ((onednn.conv, _AllOfOneDnn()),)),  # it has no flag
-    ]
-
-
 class FullPrecision:
     """A context for all threads. The settings belong to the process, so they come back when the last thread leaves."""
 
-    def __init__(self) -> None:
-        self._lock, self._inside, self._families = threading.Lock(), 0, _families()
+    def __init__(self, *families: _Family) -> None:
+        self._lock, self._inside, self._families = threading.Lock(), 0, families
         self._replaced: dict[int, tuple[Any, list[str]]] = {}
 
     def __enter__(self) -> None:
@@ -104,3 +93,17 @@ class FullPrecision:
                 number, settings = self._replaced.popitem()
                 if not self._families[number].is_reduced():  # else the host has chosen again meanwhile
                     self._families[number].assign(*settings)
+
+
+_cudnn: Any = backends.cudnn  # also the parent of CUDA's products
+_onednn: Any = backends.mkldnn
+_PRODUCTS = (backends.cuda.matmul, _cudnn), (_onednn.matmul, _AllOfOneDnn())
+_CUDNN_LAYERS = (_cudnn.conv, _cudnn), (_cudnn.rnn, _cudnn)
+
+ALL_BUT_CUDNN = FullPrecision(
+    _Family(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest", _PRODUCTS),
+    _Family(lambda: None, lambda _: None, None, ((_onednn.conv, _AllOfOneDnn()),)),  # it has no flag
+)
+CUDNN = FullPrecision(_Family(_cudnn_flag, partial(setattr, _cudnn, "allow_tf32"), False, _CUDNN_LAYERS))
+"""Enter this only for work that needs it. torch 2.14's default for cuDNN follows its parents, and once it has been
+replaced it cannot be assigned again: it comes back as plain TF32."""
