@@ -79,8 +79,9 @@ def test_more_than_two_to_the_31_outputs():
 
     a = torch.rand(47_000, 2, generator=torch.Generator().manual_seed(0)).to("cuda" if HAS_GPU else "cpu")
     with nullcontext() if HAS_GPU else mock.patch("triton.runtime.jit.JITFunction.run", last_programs):
-        corner = weighted_l1.kernel(a, a, a.new_ones(2), False)[-1, -1000:]
-    assert_close(corner, (a[-1000:] - a[-1]).abs().sum(1))
+        last_row = weighted_l1.kernel(a, a, a.new_ones(2), False)[-1]
+    written = slice(0 if HAS_GPU else -1000, None)
+    assert_close(last_row[written], (a - a[-1]).abs().sum(1)[written])
 
 
 @pytest.mark.parametrize("name", WITHOUT_WEIGHTS)

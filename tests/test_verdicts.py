@@ -27,6 +27,7 @@ from gpuret.runtime.device import true_float32
 from tests.broken_kernels import break_kernel
 from tests.card import forget_cards
 from tests.card import kernels as simulated_triton
+from tests.card.tensors import tensors_in
 from tests.conftest import HAS_GPU, needs_triton
 from tests.pictures import assert_close, textures
 from tests.twins import recorded_launches
@@ -110,6 +111,14 @@ def test_each_kernel_passes_its_trial_with_room_to_spare(trial, scale, triton_de
 @pytest.mark.parametrize("trial", USUAL, ids=lambda trial: f"{trial.name} {trial.variant}")
 def test_a_trial_asks_for_its_own_variant_at_any_scale(trial):
     assert all(type(trial).of(*trial.arguments(Inputs(torch.device("cpu"), scale))) == trial for scale in (1, 2))
+
+
+@pytest.mark.parametrize("trial", USUAL, ids=lambda trial: f"{trial.name} {trial.variant}")
+def test_fresh_inputs_have_other_results(trial):
+    """Or else a kernel that writes nothing could pass by what an earlier trial left in memory."""
+    first, second = (trial.arguments(Inputs(torch.device("cpu"), seed=seed)) for seed in (1, 2))
+    stale, right = (tensors_in(trial.operation(*arguments)) for arguments in (first, second))
+    assert trial.disagreement(stale, right, second)
 
 
 def compiled_for(operation, *arguments, **keywords):

@@ -20,7 +20,8 @@ def made_up_series(inputs: Inputs, terms: int = _SERIES_TERMS) -> Tensor:
     """A series (terms, CELLS + 1) like that of the Student score: the normal score, and ever smaller shares of it."""
     z = torch.linspace(tables.Z_HIGH, tables.Z_LOW, tables.CELLS + 1, dtype=torch.float64)
     normal_score = -torch.special.ndtri((-z.exp()).exp()).numpy()
-    return inputs.tensor(np.outer([1, *(0.05 / np.arange(1, terms))], normal_score), torch.float64)
+    shares = inputs.random.uniform(0.025, 0.05, terms - 1) / np.arange(1, terms)
+    return inputs.tensor(np.outer([1, *shares], normal_score), torch.float64)
 
 
 def correlated_margins(inputs: Inputs, count: int, margins: int, samples: int) -> Tensor:
