@@ -1,6 +1,5 @@
 """The copula method's accuracy and speed."""
 
-from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from pytorch_wavelets import DTCWTForward
 
 import gpuret
 from bench import reference
+from bench.gpu import time_pair_kernel
 from bench.harness import Run
 from bench.optimum import likelihood_gap
 from gpuret.kernels import density
@@ -102,26 +102,12 @@ def extraction_speed(run: Run) -> None:
 
 def kernel_speed(run: Run) -> None:
     real, cuda = gpuret.Index.build(run.tiles, device=run.device), run.device.type == "cuda"
-    index = run.resampled(real, 4096 if cuda else 512)
-    with true_float32():
-        prepared = index.method.distance.prepare(index.features)
-        models, samples = (
-            density.Models(*(prepared[f"{name}0"] for name in density.Models._fields)),
-            prepared["samples0"],
-        )
-        seconds = run.seconds(lambda: density.mean_density(models, samples, None, False, False))
-        count = len(index) ** 2 * samples.shape[2]
-        run.record("pair kernel", seconds=seconds, densities_per_second=count / seconds)
-        if cuda:
-            plain = run.seconds(lambda: unwrap(density.mean_density)(models, samples, None, False, False), 1)
-            run.record("pair kernel", seconds=seconds, peer="the PyTorch path", peer_seconds=plain)
-            compiled, y = torch.compile(compilable_density), samples[:64].transpose(0, 1).flatten(1)[None]
-            run.record(
-                "pair kernel",
-                seconds=seconds,
-                peer="torch.compile, scaled from 64 columns",
-                peer_seconds=run.seconds(lambda: compiled(models, y)) * len(index) / 64,
-            )
+    models, samples, seconds = time_pair_kernel(run, run.resampled(real, 4096 if cuda else 512))
+    if cuda:
+        compiled, y = torch.compile(compilable_density), samples[:64].transpose(0, 1).flatten(1)[None]
+        with true_float32():
+            plain = run.seconds(lambda: compiled(models, y)) * len(samples) / 64
+        run.record("pair kernel", seconds=seconds, peer="torch.compile, scaled from 64 columns", peer_seconds=plain)
 
 
 def compilable_density(models: density.Models, y: torch.Tensor) -> torch.Tensor:

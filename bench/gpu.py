@@ -17,8 +17,8 @@ import gpuret
 from bench.harness import Run
 from bench.ingest import linked, main_process_time, plain_pool
 from gpuret.evaluation.check import Check
+from gpuret.kernels import density
 from gpuret.kernels.closed_form import margins_kl_matrix
-from gpuret.kernels.density import Models, mean_density
 from gpuret.kernels.verdicts import Verdicts
 from gpuret.methods import METHODS, WITHOUT_WEIGHTS
 from gpuret.runtime.device import Resources, true_float32
@@ -203,21 +203,22 @@ def matrices(run: Run) -> None:
     run.record("pairwise", method="weibull", seconds=seconds, peer="the PyTorch path, all pairs", peer_seconds=plain)
 
 
-def pair_kernel(run: Run) -> None:
-    index = run.resampled(_real(run, "copula"), _scaled(run, 4096, 32))
+def time_pair_kernel(run: Run, index: gpuret.Index) -> tuple[density.Models, Tensor, float]:
+    """Record its speed on all pairs of an index, on a card beside its twin. Returns its inputs and its seconds."""
     with true_float32():
         prepared = index.method.distance.prepare(index.features)
-        models, samples = Models(*(prepared[f"{name}0"] for name in Models._fields)), prepared["samples0"]
-        some = samples[: len(samples) // 16]
-        seconds = run.seconds(lambda: mean_density(models, samples, None, False, False))
-        plain = run.seconds(lambda: unwrap(mean_density)(models, some, None, False, False), 1)
-    run.record(
-        "the copula's pair kernel",
-        densities_per_second=len(index) ** 2 * samples.shape[2] / seconds,
-        seconds=seconds,
-        peer=f"its PyTorch twin, scaled from {len(some)} columns",
-        peer_seconds=plain * len(samples) / len(some),
-    )
+        models = density.Models(*(prepared[f"{name}0"] for name in density.Models._fields))
+        samples = prepared["samples0"]
+        seconds = run.seconds(lambda: density.mean_density(models, samples, None, False, False))
+        run.record("pair kernel", seconds=seconds, densities_per_second=len(index) ** 2 * samples.shape[2] / seconds)
+        if run.device.type == "cuda":
+            plain = run.seconds(lambda: unwrap(density.mean_density)(models, samples, None, False, False), 1)
+            run.record("pair kernel", seconds=seconds, peer="the PyTorch path", peer_seconds=plain)
+    return models, samples, seconds
+
+
+def pair_kernel(run: Run) -> None:
+    time_pair_kernel(run, run.resampled(_real(run, "copula"), _scaled(run, 4096, 32)))
 
 
 def one_query(run: Run) -> None:

@@ -20,6 +20,7 @@ import torch
 from PIL import Image
 
 import gpuret
+from gpuret.runtime.cards import wait_for
 from gpuret.runtime.device import Resources
 from gpuret.runtime.tensors import Features
 from gpuret.store.collection import Collection
@@ -85,8 +86,7 @@ class Run:
         for _ in range(repeats + warm):
             began = time.perf_counter()
             work()
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
+            wait_for(self.device)
             times.append(time.perf_counter() - began)
         return min(times[warm:])
 

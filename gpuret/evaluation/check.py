@@ -4,7 +4,7 @@ import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 import gpuret
 from gpuret.kernels import products
 from gpuret.kernels.trial import Inputs, Trial, cannot_run, on_trial
-from gpuret.kernels.verdicts import LEAST_CAPABILITY, TRIALS, USUAL, conditions, triton_fault, verdicts_on
+from gpuret.kernels.verdicts import LEAST_CAPABILITY, TRIALS, USUAL, triton_fault, verdicts_on
 from gpuret.report.page import Report
 from gpuret.report.result import TableResult, counted
 from gpuret.runtime import cards
@@ -115,7 +115,7 @@ def check(device: DeviceLike = "auto") -> Check:
 
 def _check_card(device: torch.device, facts: dict[str, str]) -> Check:
     verdicts, memory = verdicts_on(device), torch.cuda.get_device_properties(device).total_memory
-    facts = facts | conditions(device) | {"memory": size_text(memory), "verdicts": str(verdicts.file.path)}
+    facts = facts | verdicts.file.conditions | {"memory": size_text(memory), "verdicts": str(verdicts.file.path)}
     found, has_triton, order = verdicts.file.read(), verdicts.capability >= LEAST_CAPABILITY, list(TRIALS)
     trials = sorted(dict.fromkeys([*USUAL, *found]), key=lambda trial: order.index(trial.name))
     result, stage = Check(facts, []), "the smallest kernel"
@@ -138,17 +138,17 @@ def _check_card(device: torch.device, facts: dict[str, str]) -> Check:
 
 def _outcome(trial: Trial, device: torch.device, suits: bool) -> Outcome:
     """Try a variant on ever larger inputs, until they take long enough to time."""
-    outcome = Outcome(trial.name, trial.variant, "unused")
+    named = partial(Outcome, trial.name, trial.variant)
 
     def at_scale(scale: int) -> Outcome:
         arguments = trial.arguments(Inputs.fresh(device, scale))
         if fault := trial.fault(arguments):
-            return Outcome(trial.name, trial.variant, "failed", fault=fault)
+            return named("failed", fault=fault)
         kernel, twin = (_seconds(partial(path, *arguments), device) for path in trial.paths())
-        return replace(outcome, verdict="passed", kernel_seconds=kernel, twin_seconds=twin)
+        return named("passed", kernel, twin)
 
     if not suits:
-        return outcome
+        return named("unused")
     outcome = on_trial(device, partial(at_scale, _SCALES[0]))
     with suppress(torch.OutOfMemoryError):
         for scale in _SCALES[1:]:
@@ -164,7 +164,6 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     while len(times) < _TIMED_RUNS and sum(times) < 10 * _LONG_ENOUGH:
         began = time.perf_counter()
         work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        cards.wait_for(device)
         times.append(time.perf_counter() - began)
     return min(times)

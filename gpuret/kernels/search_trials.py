@@ -116,11 +116,12 @@ class _VectorTrial(Trial, frozen=True):
 
     def vectors(self, inputs: Inputs, rows: int, columns: int, centre: float) -> list[Tensor]:
         most, reach = max(vectors.GROUP + 1, _MOST_NUMBERS // self.dims), self.dims**-0.5
-        return [
-            inputs.uniform(centre - reach, centre + reach, inputs.side(min(count, most)), self.dims, dtype=dtype)
-            for count, is_wide in ((rows, self.float64_rows), (columns, self.float64_columns))
-            for dtype in [torch.float64 if is_wide else torch.float32]
-        ]
+
+        def side(count: int, is_float64: bool) -> Tensor:
+            dtype = torch.float64 if is_float64 else torch.float32
+            return inputs.uniform(centre - reach, centre + reach, inputs.side(min(count, most)), self.dims, dtype=dtype)
+
+        return [side(rows, self.float64_rows), side(columns, self.float64_columns)]
 
 
 def _squares_by_group(x: Tensor, y: Tensor) -> Tensor:
@@ -130,16 +131,26 @@ def _squares_by_group(x: Tensor, y: Tensor) -> Tensor:
     return pad(squares, (0, -len(y) % vectors.GROUP), value=math.inf).unflatten(1, (-1, vectors.GROUP))
 
 
-def _broken_bound(bounds: Tensor, squares: Tensor) -> str | None:
-    """Exact search rests on the bounds, so however near the twin's they are, none may be too high."""
-    return None if (bounds <= squares.cpu() + _FLOAT64_ERROR).all() else "its lower bounds are above the true distances"
+class _GroupTrial(_VectorTrial, frozen=True):
+    """Exact search rests on the bounds on `squares`, so however near the twin's they are, none may be too high."""
+
+    squares: bool
+
+    def true_squares(self, *arguments: Any) -> Tensor:
+        """What the operation's results are bounds on, in float64 and in their shape."""
+        raise NotImplementedError
+
+    def disagreement(self, actual: list[Tensor], expected: list[Tensor], arguments: tuple[Any, ...]) -> str | None:
+        if (found := super().disagreement(actual, expected, arguments)) or not self.squares:
+            return found
+        holds = (actual[0] <= self.true_squares(*arguments).cpu() + _FLOAT64_ERROR).all()
+        return None if holds else "its lower bounds are above the true distances"
 
 
-class GroupMinima(_VectorTrial, frozen=True):
+class GroupMinima(_GroupTrial, frozen=True):
     """More rows and more groups than one program takes."""
 
     operation = vectors.group_minima
-    squares: bool
     coarse: bool
 
     @classmethod
@@ -157,18 +168,15 @@ class GroupMinima(_VectorTrial, frozen=True):
     def arguments(self, inputs: Inputs) -> tuple[Any, ...]:
         return *self.vectors(inputs, 259, 2113, centre=self.squares), self.squares, self.coarse
 
-    def disagreement(self, actual: list[Tensor], expected: list[Tensor], arguments: tuple[Any, ...]) -> str | None:
-        if (found := super().disagreement(actual, expected, arguments)) or not self.squares:
-            return found
+    def true_squares(self, *arguments: Any) -> Tensor:
         x, y, *_ = arguments
-        return _broken_bound(actual[0], torch.cat([_squares_by_group(rows, y).amin(2) for rows in x.split(512)]))
+        return torch.cat([_squares_by_group(rows, y).amin(2) for rows in x.split(512)])
 
 
-class GroupMembers(_VectorTrial, frozen=True):
+class GroupMembers(_GroupTrial, frozen=True):
     """A whole group, and one that ends early."""
 
     operation = vectors.group_members
-    squares: bool
 
     @classmethod
     def of(cls, x: Tensor, y: Tensor, rows: Tensor, groups: Tensor, squares: bool) -> Self:
@@ -183,11 +191,9 @@ class GroupMembers(_VectorTrial, frozen=True):
         slots = torch.arange(inputs.batch(6), device=inputs.device)
         return x, y, slots % len(x), slots % math.ceil(len(y) / vectors.GROUP), self.squares
 
-    def disagreement(self, actual: list[Tensor], expected: list[Tensor], arguments: tuple[Any, ...]) -> str | None:
-        if (found := super().disagreement(actual, expected, arguments)) or not self.squares:
-            return found
+    def true_squares(self, *arguments: Any) -> Tensor:
         x, y, rows, groups, _ = arguments
-        return _broken_bound(actual[0], _squares_by_group(x, y)[rows, groups])
+        return _squares_by_group(x, y)[rows, groups]
 
 
 class ExactDistances(_VectorTrial, frozen=True):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpuret.kernels import deciding_tensor
+from gpuret.runtime.cards import wait_for
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.threads import in_new_thread
 
@@ -103,8 +104,7 @@ class Trial(msgspec.Struct, frozen=True, tag=True):
         card that was failing already.
         """
         kernel, twin = self.paths()
-        if (device := deciding_tensor(arguments).device).type == "cuda":
-            torch.cuda.synchronize(device)
+        wait_for(deciding_tensor(arguments).device)
         try:
             actual = _on_host(kernel(*arguments))  # before the twin, which leaves its results in freed memory
         except (torch.OutOfMemoryError, MemoryError, OSError):

@@ -52,10 +52,11 @@ class VerdictFile:
     """The verdicts under one set of `conditions`, as lines of JSON. Any process may add one, and the last counts."""
 
     def __init__(self, device: torch.device) -> None:
+        self.conditions = conditions(device)
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         folder = os.environ.get("GPURET_CACHE") or (os.path.isabs(home) and os.path.join(home, "gpuret"))
         this_card = repr(torch.cuda.get_device_properties(device))  # with its UUID, since one card may be faulty
-        name = f"kernels-{xxhash.xxh3_64_hexdigest(msgspec.json.encode([conditions(device), this_card]))}.jsonl"
+        name = f"kernels-{xxhash.xxh3_64_hexdigest(msgspec.json.encode([self.conditions, this_card]))}.jsonl"
         self.path = Path(folder, name) if folder else None
         """None for a user without a home folder."""
 

@@ -59,7 +59,7 @@ def fused():
     def reject(name, error):
         raise error
 
-    verdicts = SimpleNamespace(allow=lambda *_: True, reject=reject, triton_runs=lambda: True)
+    verdicts = SimpleNamespace(allow=lambda *_: True, reject=reject)
     with mock.patch.multiple("gpuret.kernels", _has_kernels=lambda _: True, _verdicts_on=lambda _: verdicts):
         yield
 
