@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import pickle
+from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from PIL import Image
 from sklearn.metrics import adjusted_rand_score
 
 import gpuret
-from gpuret import Index, StoreError, UsageError
+from gpuret import ImageError, Index, StoreError, UsageError
 from gpuret.methods import WITHOUT_WEIGHTS
 from gpuret.report.overlays import Overlay
 from gpuret.report.page import Report, Section, cards, render
@@ -172,6 +173,21 @@ def test_a_tiled_picture_is_as_odd_as_its_worst_part():
     alone[64:96, 32:64] = texture(2, 0, 32, 32)
     left, top, _, _ = gpuret.outliers(Index.build([alone], "weibull", **how)).box(0)
     assert abs(left - 32) <= 16 and abs(top - 64) <= 16
+
+
+@pytest.mark.parametrize("task", [gpuret.outliers, gpuret.locate, partial(gpuret.classify, labels=KINDS)])
+def test_a_truncated_query_need_not_cost_the_others_results(task, index, tmp_path, caplog):
+    paths = [tmp_path / f"{kind}.png" for kind in range(3)]
+    for kind, path in enumerate(paths):
+        Image.fromarray(texture(kind, 30)).save(path)
+    paths[1].write_bytes(paths[1].read_bytes()[:900])
+    for queries, how in ((paths, {}), (paths[1], {"strict": False})):
+        with pytest.raises(ImageError, match=r"1\.png"):
+            task(index, queries=queries, **how)
+    assert not caplog.text
+    found, without = task(index, queries=paths, strict=False), task(index, queries=paths[::2])
+    assert list(found.skipped) == [f"{tmp_path.name}/1.png"] and str(paths[1]) in caplog.text
+    assert list(found.rows()) == list(without.rows()) and not without.skipped and found.to_html() == without.to_html()
 
 
 def test_cluster_finds_the_kinds_and_any_count(index):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -43,6 +43,8 @@ class Queries:
     """For each query what a thumbnail is drawn from, or None."""
     ranges: ValueRanges
     box: Box | None = None
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Key -> why that query cannot be used, and is not among the Q."""
 
     @property
     def names(self) -> list[str]:
@@ -64,20 +66,22 @@ def describe(
     *,
     workers: int | None = None,
     box: Box | None = None,
+    strict: bool = True,
     roots: Roots | None = None,
     indexed: Names | None = None,
     convert: Callable[[Features], Features] = lambda features: features,
 ) -> Queries:
     """Extract and `convert` all pictures' features. Raises ImageError for the first that cannot be used.
 
+    Without `strict`, such pictures are warned of and skipped, unless no other is left.
     Files are named as `roots` names them. Those among the `indexed` are taken to be in the index's value range.
     """
     tables: list[RowTable] = []
     features: list[Features] = []
     sources: dict[int, Any] = {}
+    with_problems: list[Chunk] = []
     with closing(Extraction(extractor, rules, ranges, resources, workers, box)) as job:
         lister = Lister(Roots(roots.places if roots else None), job.reader)
-        reporter = SkipReporter(lister, strict=True)
         job.reader.are_indexed = indexed is not None
 
         def listings() -> Iterator[Listing]:
@@ -91,18 +95,24 @@ def describe(
                 yield listing
 
         def collect(chunk: Chunk) -> None:
-            reporter.report(chunk)
-            tables.append(chunk.table(bool(rules.tile)))
-            features.append(convert(chunk.features))
+            if strict:
+                SkipReporter(lister, strict).report(chunk)
+            elif any(chunk.pictures.sources):
+                with_problems.append(replace(chunk, features={}))
+            if chunk.features:
+                tables.append(chunk.table(bool(rules.tile)))
+                features.append(convert(chunk.features))
 
-        job.run(listings(), collect, on_device=True, stop_at_problem=True)
+        job.run(listings(), collect, on_device=True, stop_at_problem=strict)
+    reporter = SkipReporter(lister, strict=not tables)
+    skipped = {key: reason for chunk in with_problems for key, reason in reporter.report(chunk).items()}
     require(tables, "there are no pictures among the queries")
     table, rows = RowTable.join(tables), join(features)
     if (np.diff(table.files["place"]) < 0).any():
         order = table.rows_of(np.argsort(table.files["place"]))
         table, rows = table.take(order), take(rows, torch.from_numpy(order))
     shown = [sources.get(place) for place in table.files["place"].tolist()]
-    return Queries(table.with_slots(np.arange(len(table))), rows, shown, job.reader.plan.ranges, box)
+    return Queries(table.with_slots(np.arange(len(table))), rows, shown, job.reader.plan.ranges, box, skipped)
 
 
 def checked_box(box: Any) -> Box:
@@ -122,7 +132,7 @@ def describe_queries(
 ) -> Queries:
     """Pictures, or the same `box` of each, by a collection's rules and in the space of its features.
 
-    `how` may be `workers`.
+    `how` may be `workers` and `strict`, as for `describe`.
     """
     settings, projection = collection.settings, collection.projection
     if isinstance(settings.method, Vectors):

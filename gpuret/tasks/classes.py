@@ -61,6 +61,11 @@ class Classes(TableResult):
         return cls(shares, doubt, numbers, given_numbers, row_numbers, [*names, UNKNOWN], pictures)
 
     @property
+    def skipped(self) -> dict[str, str]:
+        """Key -> why that query cannot be used, and has no result."""
+        return self._pictures.skipped
+
+    @property
     def keys(self) -> list[str]:
         """The key of each picture."""
         return self._pictures.keys

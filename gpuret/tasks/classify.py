@@ -17,6 +17,7 @@ from gpuret.ingest.rules import Range
 from gpuret.jobs.snapshot import Snapshot
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import require
+from gpuret.runtime.feature_table import FeatureTable
 from gpuret.tasks.classes import Classes
 from gpuret.tasks.neighbours import Nearest, closeness, nearest, nearest_apart, nearest_elsewhere
 from gpuret.tasks.pictures import Pictures
@@ -35,6 +36,7 @@ def classify(
     queries: Images | None = None,
     *,
     unknown: bool = True,
+    strict: bool = True,
     value_range: Range | None = None,
     workers: int | None = None,
 ) -> Classes:
@@ -42,7 +44,8 @@ def classify(
 
     `labels` is "folder", "source" or a CSV file; a sequence with a label or None for each row or each picture; or a
     mapping from keys to labels. What resembles no labelled row is "unknown", or without `unknown` gets the nearest
-    class. Raises UsageError for labels that do not fit, and ImageError for a query that cannot be used.
+    class. Raises UsageError for labels that do not fit, and ImageError for a query that cannot be used. Without
+    `strict`, such a query is listed in the result's `skipped`, unless no other is left.
     """
     now = index.snapshot()
     indexed = pictures = Pictures.of_index(now)
@@ -57,7 +60,8 @@ def classify(
         asked = labelled if is_check else np.flatnonzero(given < 0)
         features, known = now.engine.features.select(asked), given
     else:
-        pictures, features = Pictures.of_queries(now, queries, value_range, workers)
+        pictures, found = Pictures.of_queries(now, queries, value_range, workers=workers, strict=strict)
+        features = FeatureTable.of(found.features)
         asked, known = np.arange(len(features)), np.full(len(features), -1)
 
     with true_float32():

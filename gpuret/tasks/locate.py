@@ -50,21 +50,24 @@ def locate(
     box: Box | None = None,
     k: int = 5,
     *,
+    strict: bool = True,
     value_range: Range | None = None,
     workers: int | None = None,
 ) -> "Locations":
     """The `k` regions of an index's pictures that are most like each query, or like its `box`.
 
     Boxes are (left, top, width, height) in the upright picture on disk. In an index without tiles, a region is a whole
-    picture. Raises UsageError for a wrong argument, and ImageError for a query that cannot be used.
+    picture. Raises UsageError for a wrong argument, and ImageError for a query that cannot be used. Without `strict`,
+    such a query is listed in the result's `skipped`, unless no other is left.
     """
     check_count("k", k)
     require(k <= MAX_REGIONS, f"k={k} is more than {MAX_REGIONS:,} regions; use search to rank that many tiles")
     now = index.snapshot()
     require(len(now.table), "the index is empty; add pictures to it")
     require(not isinstance(index.method, Vectors), "imported vectors have no regions to locate; use search")
-    pictures, found = Pictures.of_index(now), now.describe(queries, value_range, workers, box)
-    result = Locations([], [], [], now.shown_queries(found), pictures)
+    pictures = Pictures.of_index(now)
+    _, found = Pictures.of_queries(now, queries, value_range, box=box, workers=workers, strict=strict)
+    result = Locations([], found.skipped, [], [], now.shown_queries(found), pictures)
     with true_float32(), progress("locating", len(found.sizes), "queries") as bar:
         for number, distances in enumerate(_distances(now.engine, found)):
             background = float(np.quantile(distances, _BACKGROUND_QUANTILE))
@@ -145,6 +148,8 @@ class Locations(TableResult):
 
     regions: list[list[Region]]
     """For each query, best first."""
+    skipped: dict[str, str]
+    """Key -> why that query cannot be used, and has no result."""
     _seeds: list[list[int]]
     _heat: list[dict[int, np.ndarray]]
     _queries: Shown

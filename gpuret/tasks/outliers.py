@@ -17,6 +17,7 @@ from gpuret.report.page import Card, Report, Section
 from gpuret.report.result import TableResult, counted
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import check_count, require
+from gpuret.runtime.feature_table import FeatureTable
 from gpuret.tasks.neighbours import mean_distance, nearest, nearest_apart, nearest_elsewhere
 from gpuret.tasks.pictures import Pictures, enclosing
 
@@ -30,6 +31,7 @@ def outliers(
     queries: Images | None = None,
     *,
     k: int = NEIGHBOURS,
+    strict: bool = True,
     value_range: Range | None = None,
     workers: int | None = None,
 ) -> "Outliers":
@@ -37,7 +39,8 @@ def outliers(
 
     A row's score is its mean distance to its `k` nearest rows in other pictures, and a picture has the score of its
     oddest row. The tiles of an index's only picture are compared with those that they do not overlap.
-    Raises UsageError if the index is empty, and ImageError for a query that cannot be used.
+    Raises UsageError if the index is empty, and ImageError for a query that cannot be used. Without `strict`, such
+    a query is listed in the result's `skipped`, unless no other is left.
     """
     check_count("k", k)
     now = index.snapshot()
@@ -45,10 +48,10 @@ def outliers(
     require(len(everything), "the index is empty; add pictures to it")
     k = min(k, len(everything))
     if queries is not None:
-        pictures, features = Pictures.of_queries(now, queries, value_range, workers)
+        pictures, found = Pictures.of_queries(now, queries, value_range, workers=workers, strict=strict)
     with true_float32():
         if queries is not None:
-            distances, _ = nearest(now.engine, features, everything, k)
+            distances, _ = nearest(now.engine, FeatureTable.of(found.features), everything, k)
         else:
             search = nearest_elsewhere if len(pictures) > 1 else nearest_apart
             distances, _ = search(now.engine, pictures, everything, everything, k)
@@ -69,6 +72,11 @@ class Outliers(TableResult):
     """(N,), for each tile."""
     _oddest_rows: np.ndarray
     _pictures: Pictures
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """Key -> why that query cannot be used, and has no result."""
+        return self._pictures.skipped
 
     @property
     def keys(self) -> list[str]:

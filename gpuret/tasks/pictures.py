@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,11 @@ from gpuret.ingest.objects import Images
 from gpuret.ingest.opening import open_source, reason_for
 from gpuret.ingest.rules import Box, Range, Rules
 from gpuret.ingest.thumbnails import ThumbnailSource, View
+from gpuret.jobs.queries import Queries, describe_queries
 from gpuret.jobs.snapshot import Snapshot
 from gpuret.report.overlays import Overlay
 from gpuret.report.page import Card
 from gpuret.report.views import RowViews, Shown
-from gpuret.runtime.feature_table import FeatureTable
 from gpuret.store.keys import Keys, picture_names
 from gpuret.store.rows import RowTable
 
@@ -44,6 +45,8 @@ class Pictures:
     views: RowViews
     source: ThumbnailSource
     starts: np.ndarray
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Key -> why that query cannot be used, and is not among the P."""
 
     @classmethod
     def of_index(cls, now: Snapshot) -> "Pictures":
@@ -55,12 +58,12 @@ class Pictures:
 
     @classmethod
     def of_queries(
-        cls, now: Snapshot, images: Images, value_range: Range | None, workers: int | None
-    ) -> tuple["Pictures", FeatureTable]:
-        """New pictures, read by an index's rules, and their rows' features. Raises ImageError for an unusable one."""
-        found = now.describe(images, value_range, workers)
+        cls, now: Snapshot, images: Images, value_range: Range | None, **how: Any
+    ) -> tuple["Pictures", Queries]:
+        """New pictures, read by an index's rules, and their rows' features. `how` is as for `describe_queries`."""
+        found = describe_queries(images, now.collection, now.engine.resources, value_range, **how)
         views, source = RowViews(found.table, sources=found.sources), now.shown_queries(found).source
-        return cls(views, source, found.table.first_rows), FeatureTable.of(found.features)
+        return cls(views, source, found.table.first_rows, found.skipped), found
 
     def __len__(self) -> int:
         return len(self.starts) - 1
