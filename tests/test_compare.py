@@ -68,7 +68,7 @@ def test_the_command_writes_its_table_plot_and_page(folder, tmp_path, cli):
     assert json.loads(cli(*command, "--format", "json").out)[0]["retrieval_rate"] == 100
     assert len(cli(*command).out.splitlines()) == 3
     assert "methods compared" in cli(*command, "--set", "dims=8", status=2).err
-    assert "is a picture" in cli(*command, "--plot", folder / "kind0" / "0.png", status=1).err
+    assert "is an input" in cli(*command, "--plot", folder / "kind0" / "0.png", status=1).err
 
 
 @pytest.mark.parametrize(

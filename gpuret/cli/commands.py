@@ -241,6 +241,7 @@ def compare(args: Namespace) -> None:
         from gpuret.report.plots import plot_format
 
         plot_format(args.plot)
+        check_output(args.plot, args.sources)
         _check_distinct([path for path in (args.plot, args.output, args.html) if path])
     how = {"leave_out": args.leave_out, "strict": args.strict, "workers": args.workers, **_rules(args)}
     how |= {} if args.queries is None else {"queries": args.queries}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -45,7 +45,14 @@ class Outcome:
 class Check(TableResult):
     """The machine, and how each kernel did on it."""
 
-    header = ("kernel", "variant", "verdict", "kernel_seconds", "twin_seconds", "fault")
+    columns: ClassVar[dict[str, type]] = {
+        "kernel": str,
+        "variant": str,
+        "verdict": str,
+        "kernel_seconds": float,
+        "twin_seconds": float,
+        "fault": str,
+    }
 
     facts: dict[str, str]
     """The versions, the card and its driver."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from decimal import Decimal
 from os import PathLike as AnyPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from gpuret.evaluation.labels import check_labels, labels_for
 from gpuret.evaluation.lineup import Lineup
@@ -132,7 +132,7 @@ def _index_of(settings: Settings, batches: list[tuple[RowTable, Features]], reso
 class Comparison(TableResult):
     """How each method did, the highest retrieval rate first."""
 
-    header = ("method", *(field.name for field in (*fields(Figures), *fields(Entry)[2:])))
+    columns: ClassVar[dict[str, Any]] = {"method": str} | {f.name: f.type for f in fields(Figures) + fields(Entry)[2:]}
 
     entries: dict[str, Entry]
     """By the method's name."""
@@ -157,7 +157,7 @@ class Comparison(TableResult):
         text += f"; {counted(len(self.skipped), 'picture')} skipped" * bool(self.skipped)
         return f"{text}. {name} has the highest retrieval rate, {best.scores.retrieval_rate:.1f}%."
 
-    def plot(self, path: PathLike | None = None) -> "Figure":
+    def plot(self, path: PathLike | None = None, overwrite: bool = False) -> "Figure":
         """Draw each method's rate against K, and its retrieval rate against its time. `path` saves the plot."""
         from gpuret.report import plots
 
@@ -168,7 +168,7 @@ class Comparison(TableResult):
             [1e3 * entry.indexing_seconds / self.row_count for entry in entries],
         )
         if path is not None:
-            plots.save_figure(figure, path)
+            plots.save_figure(figure, path, overwrite)
         return figure
 
     def report(self) -> Report:

@@ -20,6 +20,7 @@ import safetensors.torch
 import torch
 import xxhash
 
+from gpuret.report.outputs import set_mark
 from gpuret.runtime.errors import GpuretError, StoreError
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.files import TEMPORARY, atomic, check_writable, exclusive, sync_folder
@@ -182,6 +183,7 @@ def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callab
         if team.is_first:
             output.unlink(missing_ok=True)  # an older matrix must never lie beside the new keys
             before_rename()
+            set_mark(folder / "matrix", output.name)
             (folder / "matrix").replace(output)
             sync_folder(output.parent)
 

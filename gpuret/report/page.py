@@ -89,9 +89,9 @@ def render(reports: Sequence[Report], max_pictures: int = MAX_PICTURES, page: bo
     return _DIRECTION_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], html)
 
 
-def save_page(path: PathLike, html: str) -> None:
+def save_page(path: PathLike, html: str, overwrite: bool = False) -> None:
     """Write a page. Bytes of a name that are not UTF-8 are spelt out."""
-    with output_file(path) as file:
+    with output_file(path, overwrite=overwrite) as file:
         file.write(html.encode(errors="backslashreplace"))
 
 

@@ -12,9 +12,9 @@ from matplotlib import colormaps
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
-from PIL import ExifTags, Image
+from PIL import Image
 
-from gpuret.report.outputs import PLOT_MARK, check_output, output_file
+from gpuret.report.outputs import output_file
 from gpuret.runtime.errors import require
 from gpuret.runtime.files import PathLike
 
@@ -24,34 +24,23 @@ _DPI = 110
 
 
 def plot_format(path: PathLike) -> str:
-    """The format that a plot's name asks for. Raises GpuretError if no plot may be written there."""
+    """The format that a plot's name asks for. Raises UsageError if there is no such format."""
     suffix = Path(path).suffix.lower()[1:]
     require(suffix in FigureCanvasBase.get_supported_filetypes(), f"{path} must end in .png, .svg or .pdf")
-    check_output(path)
     return suffix
 
 
-def save_figure(figure: Figure, path: PathLike) -> None:
-    """Write a plot, marked so that a later one may replace it."""
+def save_figure(figure: Figure, path: PathLike, overwrite: bool = False) -> None:
+    """Write a plot in the format that its name asks for."""
     kind = plot_format(path)
-    with output_file(path) as file:
-        figure.savefig(file, format=kind, dpi=_DPI, **_mark(kind))
+    with output_file(path, overwrite=overwrite) as file:
+        figure.savefig(file, format=kind, dpi=_DPI)
 
 
 def as_image(figure: Figure) -> Image.Image:
     """A plot as an RGBA picture, for a page."""
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=_DPI)
     return Image.open(buffer)
-
-
-def _mark(kind: str) -> dict[str, Any]:
-    if kind == "png":
-        return {"metadata": {"Software": PLOT_MARK}}
-    if kind not in ("jpg", "jpeg", "tif", "tiff", "webp", "avif", "gif"):
-        return {}
-    exif = Image.Exif()
-    exif[ExifTags.Base.Software] = PLOT_MARK
-    return {"pil_kwargs": {"comment": PLOT_MARK} if kind == "gif" else {"exif": exif.tobytes()}}
 
 
 def _short(names: Sequence[str]) -> list[str]:
@@ -107,7 +96,7 @@ def heat_map_rows(count: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, HEAT_MAP_ROWS)).round().astype(np.int64)
 
 
-def heat_map(matrix: Any, labels: Any = None, path: PathLike | None = None) -> Figure:
+def heat_map(matrix: Any, labels: Any = None, path: PathLike | None = None, overwrite: bool = False) -> Figure:
     """Draw a square distance matrix, ordered by label, or without labels by average-linkage clustering."""
     from scipy.cluster.hierarchy import leaves_list, linkage
     from scipy.spatial.distance import squareform
@@ -141,5 +130,5 @@ def heat_map(matrix: Any, labels: Any = None, path: PathLike | None = None) -> F
     image = axes.imshow(shown, norm="log" if high > 10 * low else "linear", cmap="magma_r")
     figure.colorbar(image, label="distance", extend="both", shrink=0.8)
     if path is not None:
-        save_figure(figure, path)
+        save_figure(figure, path, overwrite)
     return figure

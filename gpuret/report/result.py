@@ -2,23 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import IO, Any, ClassVar
+from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 from gpuret.report.outputs import check_output, output_file, output_suffix
 from gpuret.report.page import MAX_PICTURES, NOTEBOOK_PICTURES, Report, render, save_page
-from gpuret.report.tables import write_csv, write_json
+from gpuret.report.tables import arrow_table, write_csv, write_json, write_parquet
 from gpuret.runtime.files import PathLike
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class TableResult(ABC):
-    """A result that can be printed, saved as CSV or JSON, and shown as a page of pictures."""
+    """A result that can be printed, saved as a table, and shown as a page of pictures."""
 
-    header: ClassVar[Sequence[str]]
-    """The names of the table's columns. Joined by commas, they are one of `report.outputs.OWN_HEADERS`."""
+    columns: ClassVar[dict[str, type]]
+    """The name of each of the table's columns, and its type: str, int, float or bool."""
+
+    @property
+    def header(self) -> Sequence[str]:
+        """The names of the columns."""
+        return tuple(self.columns)
 
     @abstractmethod
     def rows(self) -> Iterable[Sequence[Any]]:
-        """The table's rows. A cell is a str, an int, a float, or None where it is empty."""
+        """The table's rows. A cell is a str, an int, a float, a bool, or None where it is empty."""
 
     @abstractmethod
     def summary(self) -> str:
@@ -43,20 +51,31 @@ class TableResult(ABC):
         else:
             write_csv(file, self.header, self.rows())
 
-    def save(self, path: PathLike) -> None:
-        """Write FILE.csv or FILE.json. Raises StoreError rather than replace a file that gpuret did not write."""
+    def to_arrow(self) -> "pa.Table":
+        """The whole table, in which an empty cell is null."""
+        return arrow_table(self.columns, self.rows())
+
+    def save(self, path: PathLike, overwrite: bool = False) -> None:
+        """Write FILE.csv, FILE.json or FILE.parquet.
+
+        Raises StoreError rather than replace a file that is not an earlier output, unless `overwrite`.
+        """
         format = table_format(path)
-        with output_file(path, text=True) as file:
-            self.write(file, format)
+        with output_file(path, format != "parquet", overwrite) as file:
+            if format == "parquet":
+                table = self.to_arrow()
+                write_parquet(file, table.schema, table.to_batches())
+            else:
+                self.write(file, format)
 
     def to_html(self, max_pictures: int = MAX_PICTURES, page: bool = True) -> str:
         """A self-contained page, or without `page` a part for another page. It says what it has no room for."""
         return render([self.report()], max_pictures, page)
 
-    def save_html(self, path: PathLike, max_pictures: int = MAX_PICTURES) -> None:
+    def save_html(self, path: PathLike, max_pictures: int = MAX_PICTURES, overwrite: bool = False) -> None:
         """Write that page."""
-        check_output(path)
-        save_page(path, self.to_html(max_pictures))
+        check_output(path, overwrite=overwrite)
+        save_page(path, self.to_html(max_pictures), overwrite)
 
     def _repr_html_(self) -> str:
         return self.to_html(NOTEBOOK_PICTURES, page=False)
@@ -66,8 +85,8 @@ class TableResult(ABC):
 
 
 def table_format(path: PathLike) -> str:
-    """The format that a path's suffix asks for, "csv" or "json". Raises UsageError for another suffix."""
-    return output_suffix(path, ".csv", ".json")[1:]
+    """The format that a path's suffix asks for: "csv", "json" or "parquet". Raises UsageError for another suffix."""
+    return output_suffix(path, ".csv", ".json", ".parquet")[1:]
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

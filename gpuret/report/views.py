@@ -1,13 +1,17 @@
 """What stands behind a result's rows and queries: their keys, and the pictures to show for them."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from PIL.Image import Image
 
+from gpuret.ingest.archives import ARCHIVE_SUFFIXES
+from gpuret.ingest.decoders import PICTURE_SUFFIXES
 from gpuret.ingest.opening import source_at
 from gpuret.ingest.roots import Roots
 from gpuret.ingest.rules import Box
@@ -16,12 +20,22 @@ from gpuret.store.keys import Keys
 from gpuret.store.rows import RowTable
 
 
+class Views(Protocol):
+    """Where N things come from."""
+
+    def __call__(self, positions: np.ndarray, /) -> list[View]:
+        """What to draw for those at some positions (K,)."""
+
+    def paths(self, positions: np.ndarray, /) -> list[str | None]:
+        """The full path of each that is a file of its own, or a part of one."""
+
+
 @dataclass(frozen=True)
 class Shown:
     """N things that can be named and drawn. `views` gives those at some positions."""
 
     keys: Sequence[str]
-    views: Callable[[np.ndarray], list[View]]
+    views: Views
     source: ThumbnailSource
 
     def __len__(self) -> int:
@@ -30,6 +44,24 @@ class Shown:
     def keys_at(self, positions: np.ndarray) -> list[str]:
         """The keys at some positions (K,)."""
         return self.keys.take(positions) if isinstance(self.keys, Keys) else [self.keys[i] for i in positions.tolist()]
+
+    def paths_at(self, positions: np.ndarray) -> list[str | None]:
+        """The full path of the file at each position (K,). None for arrays, members of archives, and plain vectors."""
+        return self.views.paths(positions)
+
+    def boxes_at(self, positions: np.ndarray) -> np.ndarray | None:
+        """If these are an index's tiles, the boxes on disk of those at some positions, (K, 4). Otherwise None.
+
+        A box is all -1 if its picture was shrunk, and the index is of format 1, which did not record sizes.
+        """
+        if not (isinstance(self.views, RowViews) and self.views.table.tiled):
+            return None
+        columns, rules = self.views.table.rows, self.source.rules
+        boxes = columns["box"][positions].astype(np.int64)
+        if rules.max_side:
+            for number, (box, size) in enumerate(zip(boxes.tolist(), columns["size"][positions].tolist())):
+                boxes[number] = rules.box_on_disk(box, *size) if size[0] else -1
+        return boxes
 
     def thumbnails(self, positions: np.ndarray, side: int) -> list[Image | None]:
         """None where a picture cannot be found."""
@@ -42,11 +74,14 @@ class Shown:
 
 @dataclass(frozen=True)
 class _Subset:
-    views: Callable[[np.ndarray], list[View]]
+    views: Views
     positions: np.ndarray
 
     def __call__(self, which: np.ndarray) -> list[View]:
         return self.views(self.positions[which])
+
+    def paths(self, which: np.ndarray) -> list[str | None]:
+        return self.views.paths(self.positions[which])
 
 
 @dataclass(frozen=True)
@@ -70,6 +105,36 @@ class RowViews:
         fields = (columns[name][rows].tolist() for name in ("file", "page", "box"))
         return [View(source_of(file), page, tuple(box) or None, True) for file, page, box in zip(*fields)]
 
+    def paths(self, rows: np.ndarray) -> list[str | None]:
+        """Where the index has each row's file. An ordinary picture is not looked for, so it may be offline or gone."""
+        files, which = np.unique(self.table.rows["file"][rows].astype(np.int64), return_inverse=True)
+        if self.roots is None:
+            paths = WholeViews(self.sources).paths(files)
+        else:
+            paths = _located(self.roots, self.table.names.strings(files), self.table.files["stamp"][files].tolist())
+        return [paths[number] for number in which.tolist()]
+
+
+def _located(roots: Roots, names: list[str], stamps: list[int]) -> list[str | None]:
+    """What has a stamp was read from a file. What has none, such as a vector, may still be named after a picture."""
+
+    @cache
+    def place(folder: str) -> str | None:
+        found = roots.locate(folder)
+        holders = (Path(found), *Path(found).parents) if found else ()
+        if not found or any(one.name.lower().endswith(ARCHIVE_SUFFIXES) and not one.is_dir() for one in holders):
+            return None
+        return os.path.join(os.path.normpath(found), "")
+
+    def path(name: str, stamp: int) -> str | None:
+        folder, slash, base = name.rpartition("/")
+        is_picture = base.lower().endswith(PICTURE_SUFFIXES)
+        if not (stamp or is_picture) or not (start := place(folder + slash)):
+            return None
+        return start + base if (stamp and is_picture) or os.path.isfile(start + base) else None
+
+    return list(map(path, names, stamps))
+
 
 @dataclass(frozen=True)
 class WholeViews:
@@ -80,3 +145,7 @@ class WholeViews:
 
     def __call__(self, which: np.ndarray) -> list[View]:
         return [View(self.sources[i], box=self.box) for i in which.tolist()]
+
+    def paths(self, which: np.ndarray) -> list[str | None]:
+        """The full path of each source that is a file."""
+        return [os.path.abspath(one) if isinstance(one := self.sources[i], str) else None for i in which.tolist()]

@@ -3,7 +3,7 @@
 import errno
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -38,10 +38,11 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: PathLike, text: bool = False) -> Iterator[IO[Any]]:
+def atomic(path: PathLike, text: bool = False, finish: Callable[[Path], None] | None = None) -> Iterator[IO[Any]]:
     """A file that takes the place of `path` only once it is whole and on disk.
 
     Text is UTF-8, in which a file name that is not UTF-8 keeps its own bytes. A link at `path` is itself replaced.
+    `finish` is given the closed file just before it takes that place.
     """
     target = Path(path)
     check_writable(target)
@@ -52,6 +53,8 @@ def atomic(path: PathLike, text: bool = False) -> Iterator[IO[Any]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if finish:
+            finish(temporary)
         temporary.replace(target)
         sync_folder(target.parent)
     finally:

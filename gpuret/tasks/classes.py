@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -25,7 +25,13 @@ _LEGEND = 6
 class Classes(TableResult):
     """A label for each of P pictures. After a check of labels, the table lists the most doubtful first."""
 
-    header = ("key", "label", "confidence", "given_label", "doubt")
+    columns: ClassVar[dict[str, type]] = {
+        "key": str,
+        "label": str,
+        "confidence": float,
+        "given_label": str,
+        "doubt": float,
+    }
 
     confidence: Tensor
     """(P,) on the CPU: the label's share of the vote, from 0 to 1. It is 0 for "unknown", and 1 for a given label."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from graspologic_native import leiden_csr
@@ -116,7 +116,7 @@ def _typical_first(graph: csr_array, labels: np.ndarray) -> np.ndarray:
 class Clusters(TableResult):
     """The cluster of each of N rows. Cluster 0 is the largest."""
 
-    header = ("key", "cluster", "typicality_rank")
+    columns: ClassVar[dict[str, type]] = {"key": str, "cluster": int, "typicality_rank": int}
 
     labels: list[int]
     """One for each row, in the order of `keys`."""

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from gpuret.ingest.objects import Images
 from gpuret.ingest.rules import Range, Rules
@@ -24,7 +23,7 @@ _SHOWN_COPIES = 24
 class Duplicates(TableResult):
     """Groups of copies. Each picture is in one group at most, and is a copy of the first in it."""
 
-    header = ("group", "action", "key", "reason", "similarity")
+    columns: ClassVar[dict[str, type]] = {"group": int, "action": str, "key": str, "reason": str, "similarity": float}
 
     def __init__(self, pictures: ThumbnailSet, groups: list[list[Copy]], links: dict[int, int]) -> None:
         keys = pictures.shown.keys
@@ -40,17 +39,15 @@ class Duplicates(TableResult):
         self.skipped: dict[str, str] = pictures.skipped
         """Key -> why that picture could not be used."""
 
-    def save_drop_list(self, path: PathLike) -> None:
+    def save_drop_list(self, path: PathLike, overwrite: bool = False) -> None:
         """Write the full path of each copy to drop on a line of its own, or its key if it is not a file.
 
-        Raises StoreError rather than replace another list, and UsageError if a name holds a line break.
+        Raises StoreError as `save` does, and UsageError if a name holds a line break.
         """
         for name in self._paths:
             require(len(name.splitlines()) == 1, f"{name!r} holds a line break; rename it, or save CSV or JSON")
-        content = b"".join(os.fsencode(name) + b"\n" for name in self._paths)
-        if not (content and Path(path).is_file() and Path(path).read_bytes() == content):
-            with output_file(path) as file:
-                file.write(content)
+        with output_file(path, overwrite=overwrite) as file:
+            file.writelines(os.fsencode(name) + b"\n" for name in self._paths)
 
     def rows(self) -> Iterator[tuple[int, str, str, str, float]]:
         for number, (group, keys) in enumerate(zip(self._groups, self.groups), 1):

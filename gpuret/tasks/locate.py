@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -144,7 +144,16 @@ def _heat(distances: np.ndarray, background: float, seeds: Sequence[int], pictur
 class Locations(TableResult):
     """The regions found for each of Q queries. Iterating gives each query's key with its regions."""
 
-    header = ("query", "rank", "picture", "left", "top", "width", "height", "distance")
+    columns: ClassVar[dict[str, type]] = {
+        "query": str,
+        "rank": int,
+        "picture": str,
+        "left": int,
+        "top": int,
+        "width": int,
+        "height": int,
+        "distance": float,
+    }
 
     regions: list[list[Region]]
     """For each query, best first."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -64,7 +64,15 @@ def outliers(
 class Outliers(TableResult):
     """How odd each of P pictures is. The table lists them from the oddest down."""
 
-    header = ("rank", "key", "score", "left", "top", "width", "height")
+    columns: ClassVar[dict[str, type]] = {
+        "rank": int,
+        "key": str,
+        "score": float,
+        "left": int,
+        "top": int,
+        "width": int,
+        "height": int,
+    }
 
     scores: Tensor
     """(P,) on the CPU, in the order of `keys`. Higher is odder."""

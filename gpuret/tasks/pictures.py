@@ -34,6 +34,9 @@ class _PictureViews:
     def __call__(self, rows: np.ndarray) -> list[View]:
         return [View(view.source, view.page) for view in self.of_rows(rows)]
 
+    def paths(self, rows: np.ndarray) -> list[str | None]:
+        return self.of_rows.paths(rows)
+
 
 @dataclass(frozen=True, eq=False)
 class Pictures:
