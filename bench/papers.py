@@ -60,7 +60,7 @@ def tables(run: Run) -> None:
     for axes, title, lines, start in zip(figure.subplots(1, 2), ("VisTex-40", "Corel-1k"), curves, (16, 1)):
         draw_curves(axes, lines, start)
         axes.set_title(title)
-    save_figure(figure, run.output / "rate-against-k.png")
+    save_figure(figure, run.output / "rate-against-k.png", overwrite=True)
 
 
 def monte_carlo_error(run: Run) -> None:

@@ -3,20 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
 from gpuret.report.gallery import gallery
+from gpuret.report.hit_table import HitTable
 from gpuret.report.outputs import check_output, output_file, output_suffix
 from gpuret.report.page import save_page
-from gpuret.report.tables import write_csv
+from gpuret.report.result import TABLE_SUFFIXES, counted
+from gpuret.report.tables import write_json, write_parquet
 from gpuret.report.views import Shown
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.tensors import spans
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from scipy.sparse import csr_matrix
 
 NOTEBOOK_QUERIES = 12
@@ -38,6 +41,8 @@ class Hits:
     shown_rows: Shown = field(repr=False)
     leaves_self_out: bool = field(default=False, repr=False)
     """Whether query i is row i, and is not among its own hits."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Key -> why that query cannot be used, and is not among the Q."""
 
     def __len__(self) -> int:
         return len(self.shown_queries)
@@ -86,27 +91,48 @@ class Hits:
             bounds = bounds + np.arange(len(bounds))
         return csr_matrix((distances, indices, bounds), shape=(len(self), len(self.shown_rows)), copy=True)
 
-    def table(self) -> tuple[list[str], Iterator[tuple[str, int, str, str]]]:
-        """The header and rows of the CSV form."""
-        rows = ((q, rank, key, f"{d:.9g}") for q, hits in self for rank, (key, d) in enumerate(hits, 1))
-        return ["query", "rank", "key", "distance"], rows
+    def _table(self) -> HitTable:
+        return HitTable(self.shown_queries, self.shown_rows, self._bounds(), *self._flat())
 
-    def save(self, path: PathLike) -> None:
-        """Write FILE.csv or FILE.npz.
+    def to_arrow(self) -> "pa.Table":
+        """A row for each hit: `query`, `rank`, `key`, `distance`, a tile's box on disk, `query_path` and `path`."""
+        import pyarrow as pa
 
-        The arrays are `indices`, `distances` and `keys`, with `indptr` for a radius, and `queries` unless these are
-        the rows themselves.
+        return pa.Table.from_batches(self._table().batches())
+
+    def write(self, file: IO[str], format: str) -> None:
+        """Write "csv" or "json" to an open text file."""
+        if format == "json":
+            write_json(file, self._table().records())
+        else:
+            self._table().write_csv(file)
+
+    def save(self, path: PathLike, overwrite: bool = False) -> None:
+        """Write FILE.csv, FILE.json, FILE.parquet or FILE.npz.
+
+        The arrays in the last are `indices`, `distances` and `keys`, with `indptr` for a radius, and `queries` unless
+        these are the rows themselves. Raises StoreError rather than replace a file that is not an earlier output,
+        unless `overwrite`.
         """
-        as_csv = graph_format(path) == ".csv"
-        with output_file(path, text=as_csv) as file:
-            if as_csv:
-                write_csv(file, *self.table())
-                return
-            tensors = {"indices": self.indices, "distances": self.distances, "indptr": self.indptr}
-            arrays = {name: value.cpu().numpy() for name, value in tensors.items() if value is not None}
-            if not self.leaves_self_out:
-                arrays["queries"] = np.array(self.queries, dtype=str)
-            np.savez(file, keys=np.array(list(self.shown_rows.keys), dtype=str), **arrays)  # type: ignore[arg-type]
+        format = graph_format(path)
+        with output_file(path, format in ("csv", "json"), overwrite) as file:
+            if format == "npz":
+                np.savez(file, **self._arrays())
+            elif format == "parquet":
+                write_parquet(file, self._table().batches())
+            else:
+                self.write(file, format)
+
+    def _arrays(self) -> dict[str, Any]:
+        tensors = {"indices": self.indices, "distances": self.distances, "indptr": self.indptr}
+        arrays = {name: value.cpu().numpy() for name, value in tensors.items() if value is not None}
+        if not self.leaves_self_out:
+            arrays["queries"] = np.array(self.queries, dtype=str)
+        return {"keys": np.array(list(self.shown_rows.keys), dtype=str), **arrays}
+
+    def summary(self) -> str:
+        """What was found, in a sentence."""
+        return f"{counted(self.indices.numel(), 'hit')} for {counted(len(self), 'query', 'queries')}."
 
     def quantiles(self, shares: tuple[float, ...] = (0.01, 0.1, 0.5, 0.9, 0.99)) -> dict[str, dict[float, float]]:
         """Quantiles of the distance to the nearest neighbour and to all neighbours, to help choose a radius."""
@@ -119,15 +145,15 @@ class Hits:
         bounds = self._bounds()[: None if max_queries is None else max_queries + 1]
         return gallery(self.shown_queries, self.shown_rows, bounds, *self._flat(), page)
 
-    def save_html(self, path: PathLike) -> None:
+    def save_html(self, path: PathLike, overwrite: bool = False) -> None:
         """Write that page."""
-        check_output(path)
-        save_page(path, self.to_html())
+        check_output(path, overwrite=overwrite)
+        save_page(path, self.to_html(), overwrite)
 
     def _repr_html_(self) -> str:
         return self.to_html(NOTEBOOK_QUERIES, page=False)
 
 
 def graph_format(path: PathLike) -> str:
-    """A path's suffix, .npz or .csv. Raises UsageError for a path with another suffix."""
-    return output_suffix(path, ".npz", ".csv")
+    """The format that a path's suffix asks for: "npz" or that of a table. Raises UsageError for another suffix."""
+    return output_suffix(path, ".npz", *TABLE_SUFFIXES)[1:]

@@ -22,6 +22,7 @@ from gpuret.jobs.exporting import write_arrays
 from gpuret.jobs.importing import add_vectors
 from gpuret.jobs.indexing import nothing_indexable
 from gpuret.jobs.merging import merge
+from gpuret.jobs.queries import describe_queries
 from gpuret.jobs.snapshot import Snapshot
 from gpuret.jobs.upkeep import drop_keys
 from gpuret.methods import Method, Vectors
@@ -313,6 +314,7 @@ class Index:
         radius: float | None = None,
         shortlist: int | None = None,
         rerank: str | None = None,
+        strict: bool = True,
         value_range: Range | None = None,
         workers: int | None = None,
     ) -> Hits:
@@ -322,15 +324,18 @@ class Index:
         Against a tiled index, a larger query is cut into tiles and is as near as the nearest of them.
         An index of imported vectors takes vectors, (Q, D) or (D,), or a file of them.
         `shortlist` scores only that many candidates exactly, and `rerank` may be "diffusion".
-        Raises ImageError for a query that cannot be used.
+        Raises ImageError for a query that cannot be used. Without `strict`, such a query is listed in the result's
+        `skipped`, unless no other is left.
         """
         request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
         for query in queries if isinstance(queries, list | tuple) else [queries]:
             if isinstance(query, str) and not os.path.lexists(query) and now.keys.find([query])[0] >= 0:
                 raise UsageError(f"{query} is a key and not a file; search for it with --key, or search_keys")
-        found = now.describe(queries, value_range, workers, box)
+        resources = now.engine.resources
+        found = describe_queries(queries, now.collection, resources, value_range, box, workers=workers, strict=strict)
         with true_float32():
-            return Hits(*now.engine.search(found.features, found.sizes, request), now.shown_queries(found), now.shown)
+            result = now.engine.search(found.features, found.sizes, request)
+        return Hits(*result, now.shown_queries(found), now.shown, skipped=found.skipped)
 
     def search_keys(
         self,
@@ -382,15 +387,22 @@ class Index:
         parts = blocks(now.scorer_to(columns))
         return iter(true_float32()(lambda: next(parts, None)), None)
 
-    def write_pairwise(self, path: PathLike, other: "Index | None" = None, *, team: Team | None = None) -> None:
-        """Stream the matrix to FILE.npy and its keys to FILE.keys.json. An interrupted call resumes."""
-        output, (now, columns) = Path(path), self._with(other)
+    def write_pairwise(
+        self, path: PathLike, other: "Index | None" = None, *, team: Team | None = None, overwrite: bool = False
+    ) -> None:
+        """Stream the matrix to FILE.npy and its keys to FILE.keys.json. An interrupted call resumes.
+
+        Raises StoreError rather than replace a file that is not an earlier output, unless `overwrite`.
+        """
         output_suffix(path, ".npy")
-        keys_path, output = check_output(output.with_suffix(".keys.json")), check_output(output)
+        keys_path = check_output(Path(path).with_suffix(".keys.json"), overwrite=overwrite)
+        output, (now, columns) = check_output(path, overwrite=overwrite), self._with(other)
 
         def write_keys() -> None:
-            with output_file(keys_path, text=True) as file:
+            with output_file(keys_path, text=True, overwrite=overwrite) as file:
                 json.dump({"rows": now.key_list, "columns": columns.key_list}, file, indent=0)
+                # An older matrix must never lie beside the new keys.
+                check_output(output, overwrite=overwrite).unlink(missing_ok=True)
 
         with true_float32():
             outputs.write_matrix(now.scorer_to(columns), output, team or Team(), write_keys)
@@ -405,26 +417,27 @@ class Index:
         shortlist: int | None = None,
         rerank: str | None = None,
         team: Team | None = None,
+        overwrite: bool = False,
     ) -> Hits | None:
-        """`knn`, saved to FILE.npz or FILE.csv. An interrupted call resumes. Only a team's first rank gets hits."""
+        """`knn`, saved as by `Hits.save`. An interrupted call resumes. Only a team's first rank gets hits."""
         graph_format(path)
-        check_output(path)
+        check_output(path, overwrite=overwrite)
         request, (now, columns) = _knn_request(k, radius, shortlist, rerank), self._with(other)
         hits = None
 
         def finish(result: Result) -> None:
             nonlocal hits
             hits = Hits(*result, now.shown, columns.shown, leaves_self_out=columns is now)
-            hits.save(path)
+            hits.save(path, overwrite)
 
         with true_float32():
             outputs.write_knn(columns.engine, request, Path(path), team or Team(), finish, columns.queries_from(now))
         return hits
 
-    def export(self, path: PathLike) -> None:
+    def export(self, path: PathLike, overwrite: bool = False) -> None:
         """Write `keys` (N,) and each feature (N, ...) as plain arrays in FILE.npz."""
         now = self.snapshot()
-        write_arrays(path, now.keys, now.engine.features)
+        write_arrays(path, now.keys, now.engine.features, overwrite)
 
 
 def _knn_request(k: int | None, radius: float | None, shortlist: int | None, rerank: str | None) -> Request:

@@ -1,11 +1,14 @@
 import csv
 import io
 import json
+import mmap
 import subprocess
 import sys
+import threading
 from html.parser import HTMLParser
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
 from PIL import Image
@@ -40,8 +43,10 @@ def test_search_formats_agree(cli, stored, folder):
         row["key"] for row in csv.DictReader(io.StringIO(cli("search", "i", query, "-k", 5, "--format", "csv").out))
     ] == keys
     assert keys[4] in cli("search", "i", query).out
+    name, corner = keys[1].split("#")
+    top, left = map(int, corner.split(","))
     assert json.loads(cli("search", "i", "--key", keys[1], "--radius", 0, "--format", "json").out)[0]["hits"] == [
-        {"key": keys[1], "distance": 0}
+        {"key": keys[1], "distance": 0, "box": [left, top, 32, 32], "path": str(folder.parent / name)}
     ]
 
 
@@ -123,11 +128,18 @@ def test_upkeep(cli, stored, tmp_path, folder):
         ("pairwise i -o d.txt", 2, ".npy"),
         ("pairwise i -o no/d.npy", 1, "does not exist"),
         ("knn i -o k.npz", 2, "--radius"),
+        ("knn i -k 1", 2, "-o or --html"),
+        ("knn i -k 1 -o k.txt", 2, ".parquet"),
+        ("pairwise i i -o d.npy --html d.html", 2, "one index"),
+        ("search i pictures --html pictures/kind0/1.png --overwrite", 1, "an input"),
+        ("diagnose pictures/kind0/1.png -o pictures/kind0/1.png --overwrite", 1, "an input"),
+        ("duplicates pictures --drop-list pictures/kind0/1.png --overwrite", 1, "an input"),
+        ("cluster i -o i/manifest.json --overwrite", 1, "inside the index"),
         ("evaluate i --labels nope.csv", 2, "nope.csv"),
         ("evaluate i --labels folder --plot p.doc", 2, ".png"),
-        ("search i pictures/kind0/0.png --html pictures/kind0/1.png", 1, "a picture"),
+        ("search i pictures/kind0/0.png --html pictures/kind0/1.png", 1, "--overwrite"),
         ("search i pictures/kind0/0.png --html i/manifest.json", 1, "inside the index"),
-        ("heatmap i -o pictures/kind0/1.png", 1, "a picture"),
+        ("heatmap i -o pictures/kind0/1.png", 1, "--overwrite"),
         ("export i -o i/e.npz", 1, "inside the index"),
         ("knn i -k 1 -o i/k.csv", 1, "inside the index"),
         ("index pictures -o i/inner", 1, "inside the index"),
@@ -203,6 +215,52 @@ def test_thumbnails_are_cropped_tiles_and_deep_pictures_are_visible(tmp_path):
     assert hits._repr_html_().count("<img") == 3
     (tmp_path / "a.png").unlink()
     assert hits.to_html().count("not available") == 2
+
+
+@pytest.mark.parametrize("command", ["search i -k 1", "locate i -k 1", "classify i --labels folder", "outliers i"])
+def test_one_bad_query_costs_only_its_own_result(command, cli, stored, folder):
+    (bad := folder / "cut.png").write_bytes((folder / "kind0/0.png").read_bytes()[:200])
+    printed = cli(*command.split(), folder / "kind1/1.png", bad, folder / "kind2/0.png", "--format", "csv", status=1)
+    assert "kind1/1.png" in printed.out and "kind2/0.png" in printed.out and "cut.png" not in printed.out
+    assert "cut.png" in printed.err.splitlines()[-1]
+
+
+def wrapped():
+    try:
+        bytearray(1 << 60)
+    except MemoryError as error:
+        raise ImportError("a library could not be loaded") from error
+
+
+def huge_thread():
+    before = threading.stack_size(1 << 60)
+    try:
+        threading.Thread().start()
+    finally:
+        threading.stack_size(before)
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda: np.empty(1 << 60, np.uint8),
+        lambda: torch.empty(1 << 60, dtype=torch.uint8),
+        lambda: pyarrow.allocate_buffer(1 << 60),
+        lambda: mmap.mmap(-1, 1 << 60),
+        huge_thread,
+        wrapped,
+    ],
+)
+def test_a_failed_allocation_prints_one_line(allocate, cli, monkeypatch):
+    monkeypatch.setattr("gpuret.cli.commands.info", lambda args: allocate())
+    (line,) = cli("info", status=1).err.splitlines()
+    assert "out of memory" in line
+
+
+def test_a_bug_keeps_its_traceback(cli, monkeypatch):
+    monkeypatch.setattr("gpuret.cli.commands.info", lambda args: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError):
+        cli("info")
 
 
 @pytest.mark.parametrize("photographs", [True, False])

@@ -5,11 +5,17 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from traceback import clear_frames
 from typing import NoReturn
 
 from gpuret.cli.parser import make_parser
 from gpuret.cli.printing import visible
-from gpuret.runtime.errors import GpuretError, UsageError
+from gpuret.runtime.errors import GpuretError, UsageError, is_out_of_memory
+
+_NO_MEMORY = (
+    "out of memory, or of threads; raise the limit, or lower --memory, --workers, -k or --max-side, "
+    "and run the same command again"
+)
 
 
 class _Visible(logging.Formatter):
@@ -20,6 +26,19 @@ class _Visible(logging.Formatter):
 def _fail(message: object, status: int) -> int:
     print("gpuret:", visible(message), file=sys.stderr)
     return status
+
+
+def _explained(error: Exception) -> str | None:
+    """The cause and the remedy, or None for an error that can only be a bug."""
+    if is_out_of_memory(error):
+        clear_frames(error.__traceback__)  # frees what the work held, so that there is room to say so
+        return _NO_MEMORY
+    if isinstance(error, GpuretError):
+        return str(error)
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror or error}; mend that and run the same command again"
+    return None
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
@@ -38,16 +57,13 @@ def run(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except UsageError as error:
         return _fail(error, 2)
-    except GpuretError as error:
-        return _fail(error, 1)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        return _fail(f"{where}{error.strerror or error}; mend that and run the same command again", 1)
-    except MemoryError:
-        return _fail("out of memory; lower --memory, or use a smaller --tile or --max-side", 1)
+    except Exception as error:
+        if not (message := _explained(error)):
+            raise
+        return _fail(message, 1)
     except KeyboardInterrupt:
         return _fail("interrupted; index, pairwise and knn resume when run again", 130)
     finally:

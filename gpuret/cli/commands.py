@@ -4,15 +4,18 @@ import json
 import os
 import time
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+import numpy as np
 import torch
 
 import gpuret
-from gpuret.cli.printing import print_figures, print_hits, print_result, print_table, visible
+from gpuret.cli.outputs import check_outputs
+from gpuret.cli.printing import print_brief, print_figures, print_hits, print_table, print_whole, visible
+from gpuret.hits import Hits
 from gpuret.index import Index
 from gpuret.ingest.rules import Rules
 from gpuret.jobs import upkeep
@@ -20,21 +23,20 @@ from gpuret.jobs.indexing import Summary, index_into
 from gpuret.kernels import kernel_name
 from gpuret.kernels.fallback import STRICT, KernelFailure
 from gpuret.methods import WITHOUT_WEIGHTS, make_method, method_names
-from gpuret.report.outputs import check_output, check_outside_indexes, output_file
-from gpuret.report.result import TableResult, table_format
+from gpuret.report.outputs import output_file
+from gpuret.report.page import Report, render, save_page
+from gpuret.report.result import TableResult, counted
 from gpuret.runtime.device import resolve_device
 from gpuret.runtime.errors import GpuretError, StoreError, require
-from gpuret.runtime.files import check_writable
 from gpuret.runtime.progress import log, size_text
 from gpuret.runtime.ranks import launched_team
 from gpuret.search.matrix import matrix
 from gpuret.store.folder import Folder
 
-AnyResult = TypeVar("AnyResult", bound=TableResult)
-
 
 def dispatch(args: Namespace) -> None:
     """Run the function of this module that has the command's name."""
+    check_outputs(args)
     try:
         globals()["import_vectors" if args.command == "import" else args.command](args)
     except torch.OutOfMemoryError:
@@ -122,111 +124,110 @@ def import_vectors(args: Namespace) -> None:
     log.info("%s: %s rows; %s vectors imported, %s unchanged", args.output, *counts)
 
 
+def _deliver(args: Namespace, result: TableResult | Hits) -> None:
+    """Write a result to the outputs that were named, and print it unless one of them is its table."""
+    if args.output:
+        result.save(args.output, overwrite=args.overwrite)
+    if args.html:
+        result.save_html(args.html, overwrite=args.overwrite)
+    if args.output:
+        return
+    if args.format in ("csv", "json"):
+        print_whole(result, args.format)
+    elif isinstance(result, Hits):
+        print_hits(result)
+    else:
+        print_brief(result)
+
+
+def _finish(args: Namespace, result: TableResult | Hits) -> None:
+    _deliver(args, result)
+    log.info("%s", result.summary())
+
+
+def _answer(args: Namespace, ask: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+    """Give the results of the queries that can be used, and then fail if there were others."""
+    _finish(args, result := ask(*arguments, **options, **_reading(args), strict=False))
+    if result.skipped:
+        (key, reason), others = next(iter(result.skipped.items())), len(result.skipped) - 1
+        rest = f", nor for {counted(others, 'other query', 'other queries')}" if others else ""
+        raise GpuretError(f"there is no result for {key} ({reason}){rest}")
+
+
 def search(args: Namespace) -> None:
     require(bool(args.queries) != bool(args.key), "give either pictures to search for, or --key")
     require(not (args.key and args.box), "--box takes part of a picture, so it cannot be used with --key")
-    if args.html:
-        check_output(args.html, args.queries)
-    loaded = _load(args)
     if args.key:
-        hits = loaded.search_keys(args.key, **_request(args))
+        _finish(args, _load(args).search_keys(args.key, **_request(args)))
     else:
-        hits = loaded.search(args.queries, box=args.box, **_reading(args), **_request(args))
-    if args.html:
-        hits.save_html(args.html)
-    print_hits(hits, args.format)
+        _answer(args, _load(args).search, args.queries, box=args.box, **_request(args))
 
 
 def pairwise(args: Namespace) -> None:
+    require(not (args.html and args.other), "--html draws the matrix of one index; for two, use knn with --html")
     with launched_team() as team:
         rows, columns = _load_two(args)
-        rows.write_pairwise(args.output, columns, team=team)
+        rows.write_pairwise(args.output, columns, team=team, overwrite=args.overwrite)
         keys = Path(args.output).with_suffix(".keys.json")
         log.info("%s: %s x %s distances, with their keys in %s", args.output, len(rows), len(columns), keys)
+        if args.html and team.is_first:
+            from gpuret.report import plots
+
+            plot = plots.as_image(plots.heat_map(np.load(args.output, mmap_mode="r")))
+            summary = f"Between {min(len(rows), plots.HEAT_MAP_ROWS):,} of {counted(len(rows), 'row')}."
+            save_page(args.html, render([Report("Distances", summary, [], plot=plot)]), args.overwrite)
 
 
 def knn(args: Namespace) -> None:
+    require(args.output or args.html, "name a file to write, with -o or --html")
     with launched_team() as team:
+        require(args.output or team.size == 1, "ranks share their work beside the output; name one with -o")
         rows, columns = _load_two(args)
-        if (hits := rows.write_knn(args.output, other=columns, **_request(args), team=team)) is not None:
-            log.info("%s: %s neighbours of %s rows", args.output, f"{hits.indices.numel():,}", f"{len(hits):,}")
-            for name, quantiles in hits.quantiles().items():
-                listed = ", ".join(f"{share:.0%} {value:.3g}" for share, value in quantiles.items())
-                log.info("distance quantiles, %s neighbours: %s", name, listed)
-
-
-def _run_task(args: Namespace, task: Callable[[], AnyResult], inputs: Sequence[str] = ()) -> AnyResult:
-    """Check the outputs, do the work, and write or print its result."""
-    if args.output:
-        kind = table_format(args.output)
-        require(args.format in (None, kind), f"--format {args.format} does not fit {args.output}; leave it out")
-    outputs = [path for path in (args.output, args.html) if path]
-    _check_distinct(outputs)
-    for path in outputs:
-        check_output(path, inputs)
-    result = task()
-    if args.output:
-        result.save(args.output)
-    if args.html:
-        result.save_html(args.html)
-    if not args.output:
-        print_result(result, args.format or "table")
-    log.info("%s", result.summary())
-    return result
-
-
-def _check_distinct(paths: Sequence[str]) -> None:
-    require(len(set(map(os.path.realpath, paths))) == len(paths), "two outputs are one file; give each its own name")
+        if args.output:
+            hits = rows.write_knn(args.output, other=columns, **_request(args), team=team, overwrite=args.overwrite)
+        else:
+            hits = rows.knn(other=columns, **_request(args))
+        if hits is None:
+            return
+        if args.html:
+            hits.save_html(args.html, args.overwrite)
+        counts = f"{hits.indices.numel():,}", f"{len(hits):,}"
+        log.info("%s: %s neighbours of %s rows", args.output or args.html, *counts)
+        for name, quantiles in hits.quantiles().items():
+            listed = ", ".join(f"{share:.0%} {value:.3g}" for share, value in quantiles.items())
+            log.info("distance quantiles, %s neighbours: %s", name, listed)
 
 
 def duplicates(args: Namespace) -> None:
-    inputs = [*args.sources, *(args.against or ())]
-    if args.drop_list:  # whether a list that is there already may stay is known only after the work
-        _check_distinct([path for path in (args.drop_list, args.output, args.html) if path])
-        check_writable(Path(args.drop_list))
-        check_outside_indexes(args.drop_list)
     how = {"strict": args.strict, "bands": args.bands, **_reading(args)}
     how |= {} if args.max_pixels is None else {"max_pixels": args.max_pixels}
-    result = _run_task(args, lambda: gpuret.duplicates(args.sources, args.against, **how, **_resources(args)), inputs)
+    _finish(args, result := gpuret.duplicates(args.sources, args.against, **how, **_resources(args)))
     if args.drop_list:
-        result.save_drop_list(args.drop_list)
+        result.save_drop_list(args.drop_list, overwrite=args.overwrite)
 
 
 def locate(args: Namespace) -> None:
-    _run_task(args, lambda: gpuret.locate(_load(args), args.queries, args.box, args.k, **_reading(args)), args.queries)
+    _answer(args, gpuret.locate, _load(args), args.queries, args.box, args.k)
 
 
 def classify(args: Namespace) -> None:
-    how = {"queries": args.queries or None, "unknown": not args.no_unknown, **_reading(args)}
-    _run_task(args, lambda: gpuret.classify(_load(args), args.labels, **how), [*args.queries, args.labels])
+    _answer(args, gpuret.classify, _load(args), args.labels, args.queries or None, unknown=not args.no_unknown)
 
 
 def outliers(args: Namespace) -> None:
-    how = {"queries": args.queries or None, "k": args.k, **_reading(args)}
-    _run_task(args, lambda: gpuret.outliers(_load(args), **how), args.queries)
+    _answer(args, gpuret.outliers, _load(args), args.queries or None, k=args.k)
 
 
 def cluster(args: Namespace) -> None:
-    _run_task(args, lambda: gpuret.cluster(_load(args), args.n, resolution=args.resolution, seed=args.seed))
+    _finish(args, gpuret.cluster(_load(args), args.n, resolution=args.resolution, seed=args.seed))
 
 
 def evaluate(args: Namespace) -> None:
-    from gpuret.evaluation import metrics
-
+    how = {"leave_out": args.leave_out, "queries": args.queries, "rerank": args.rerank}
+    scores = gpuret.evaluate(_load(args), args.labels, **how)
     if args.plot:
-        from gpuret.report import plots
-
-        plots.plot_format(args.plot)
-    scores = metrics.evaluate(
-        _load(args), args.labels, leave_out=args.leave_out, queries=args.queries, rerank=args.rerank
-    )
-    if args.plot:
-        rates = {name: figures.retrieval_rate for name, figures in scores.per_class.items()}
-        plots.save_figure(plots.score_plot(scores.rate_at_k, rates), args.plot)
-    if args.format == "json":
-        print(json.dumps(scores.as_dict(), indent=1))
-    else:
-        print_figures("class", [*scores.per_class.items(), (f"all {scores.queries} queries", scores)])
+        scores.plot(args.plot, args.overwrite)
+    _finish(args, scores)
 
 
 def compare(args: Namespace) -> None:
@@ -237,31 +238,22 @@ def compare(args: Namespace) -> None:
         require(name in options, f"--set {setting} must start with one of the methods compared, as in signature.dims")
         options[name][option] = value
     methods = [make_method(name, options[name.replace("-", "_")]) for name in names]
-    if args.plot:
-        from gpuret.report.plots import plot_format
-
-        plot_format(args.plot)
-        check_output(args.plot, args.sources)
-        _check_distinct([path for path in (args.plot, args.output, args.html) if path])
     how = {"leave_out": args.leave_out, "strict": args.strict, "workers": args.workers, **_rules(args)}
     how |= {} if args.queries is None else {"queries": args.queries}
-    inputs = [*args.sources, args.labels]
-    result = _run_task(
-        args, lambda: gpuret.compare(args.sources, args.labels, methods, **how, **_resources(args)), inputs
-    )
+    _finish(args, result := gpuret.compare(args.sources, args.labels, methods, **how, **_resources(args)))
     if args.plot:
-        result.plot(args.plot)
+        result.plot(args.plot, args.overwrite)
 
 
 def heatmap(args: Namespace) -> None:
     from gpuret.evaluation.labels import labels_for
     from gpuret.report import plots
 
-    plots.plot_format(args.output)
     loaded = _load(args)
     labels = labels_for(loaded, args.labels) if args.labels else None
     rows = plots.heat_map_rows(len(loaded)).tolist()
-    plots.heat_map(matrix(loaded.engine.among(rows)), labels and [labels[row] for row in rows], args.output)
+    distances = matrix(loaded.engine.among(rows))
+    plots.heat_map(distances, labels and [labels[row] for row in rows], args.output, args.overwrite)
 
 
 def remove(args: Namespace) -> None:
@@ -290,16 +282,15 @@ def verify(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    gpuret.export(args.index, args.output)
+    gpuret.export(args.index, args.output, args.overwrite)
 
 
 def tune(args: Namespace) -> None:
     from gpuret.evaluation import tuning
 
-    check_output(args.output)
     effort = {"generations": args.generations, "held_out": args.held_out, "workers": args.workers}
     result = tuning.tune(args.sources, labels=args.labels, **effort, **_settings(args), **_resources(args))
-    with output_file(args.output, text=True) as file:
+    with output_file(args.output, text=True, overwrite=args.overwrite) as file:
         json.dump(result.as_dict(), file, indent=1)
     print_figures(f"{result.after.queries} held-out images", [("before", result.before), ("after", result.after)])
     if result.after.mean_average_precision < result.before.mean_average_precision:
@@ -310,9 +301,8 @@ def diagnose(args: Namespace) -> None:
     from gpuret.evaluation import diagnosis, diagnosis_plot
     from gpuret.report import plots
 
-    plots.plot_format(args.output)
     found = diagnosis.diagnose(args.image, level=args.level, **_rules(args), **_resources(args))
-    plots.save_figure(diagnosis_plot.draw(found), args.output)
+    plots.save_figure(diagnosis_plot.draw(found), args.output, args.overwrite)
     rows = [
         (name, f"{fit.log_likelihood:.1f}", fit.parameters, f"{fit.aic:.1f}", f"{fit.bic:.1f}")
         for name, fit in found.copulas.items()
@@ -324,7 +314,7 @@ def diagnose(args: Namespace) -> None:
 def demo(args: Namespace) -> None:
     from gpuret.cli.demo import run_demo
 
-    hits, scores, page, tasks_page = run_demo(Path(args.output), **_resources(args))
+    hits, scores, page, tasks_page = run_demo(Path(args.output), args.overwrite, **_resources(args))
     print_hits(hits)
     print()
     print_figures("source", [*scores.per_class.items(), (f"all {scores.queries} tiles", scores)])
@@ -334,10 +324,10 @@ def demo(args: Namespace) -> None:
 
 def check(args: Namespace) -> None:
     result = gpuret.check(args.device)
-    print_table(result.facts.items(), "<<")
-    if result.outcomes:
-        print()
-        print_result(result)
+    if args.output or args.format in (None, "table"):  # CSV and JSON have no place for these
+        print_table(result.facts.items(), "<<")
+        print(end="\n" if result.outcomes and not args.output else "")
+    _deliver(args, result)
     if not result.passed:
         raise GpuretError(result.summary())
     log.info("%s", result.summary())

@@ -8,28 +8,27 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from gpuret.cli.demo_tasks import write_tasks_page
+from gpuret.cli.demo_tasks import save_picture, tasks_html, write_task_pictures
 from gpuret.evaluation.metrics import Scores, evaluate
 from gpuret.hits import Hits
 from gpuret.index import Index
 from gpuret.jobs.indexing import index_into
-from gpuret.report.outputs import check_outside_indexes
+from gpuret.report.outputs import check_output, check_outside_indexes, has_mark, output_file
+from gpuret.report.page import save_page
 from gpuret.runtime.errors import StoreError
 from gpuret.runtime.progress import log
 
 # scikit-image's documentation gives each as CC0, public domain, or free of known restrictions.
 PICTURES = ("brick.png", "grass.png", "gravel.png", "ihc.png", "hubble_deep_field.jpg", "chelsea.png", "coffee.png")
 TILE = 128
-_MARK = "README.txt"
-_NOTE = b"Made by gpuret demo"
 
 
-def _write_pictures(folder: Path) -> list[str]:
+def _write_pictures(folder: Path, overwrite: bool) -> list[str]:
     """Photographs from scikit-image if it is installed, and otherwise filtered noise. Returns their names."""
     if find_spec("skimage"):
         for name in PICTURES:
-            if not (folder / name).exists():
-                (folder / name).write_bytes(files("skimage").joinpath("data", name).read_bytes())
+            with output_file(folder / name, overwrite=overwrite) as file:
+                file.write(files("skimage").joinpath("data", name).read_bytes())
         return list(PICTURES)
     log.info("the pictures are synthetic; with scikit-image installed they are photographs")
     names, random = [f"synthetic{number}.png" for number in range(len(PICTURES))], np.random.default_rng(0)
@@ -39,27 +38,31 @@ def _write_pictures(folder: Path) -> list[str]:
         spectrum = np.fft.fft2(random.standard_normal((3, *x.shape))) / (1 + (np.hypot(x - u, y - v) / width) ** 3)
         noise = np.fft.ifft2(spectrum).real.T @ random.uniform(0.2, 1, (3, 3))
         pixels = random.uniform(90, 170, 3) + 35 * noise / noise.std()
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / name)
+        save_picture(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), folder / name, overwrite)
     return names
 
 
-def run_demo(folder: Path, **resources: Any) -> tuple[Hits, Scores, Path, Path]:
+def run_demo(folder: Path, overwrite: bool = False, **resources: Any) -> tuple[Hits, Scores, Path, Path]:
     """Index, write the matrix, search, score, and run the tasks.
 
     Returns one search, the scores, the page of searches and the page of tasks.
     """
     check_outside_indexes(folder)
-    mark = folder / _MARK
-    if folder.exists() and any(folder.iterdir()) and not (mark.is_file() and mark.read_bytes().startswith(_NOTE)):
-        raise StoreError(f"{folder} is not empty; choose a new folder with -o")
+    if folder.exists() and any(folder.iterdir()) and not (overwrite or has_mark(folder / "README.txt")):
+        raise StoreError(f"{folder} is not empty, nor an earlier demo; choose a new folder with -o, or add --overwrite")
     pictures = folder / "pictures"
     pictures.mkdir(parents=True, exist_ok=True)
-    mark.write_bytes(_NOTE + b". Any photographs come with scikit-image.\n")
-    names = _write_pictures(pictures)
+    distances, page, tasks_page = (folder / name for name in ("distances.npy", "results.html", "tasks.html"))
+    for path in (distances, distances.with_suffix(".keys.json"), page, tasks_page):
+        check_output(path, overwrite=overwrite)
+    with output_file(folder / "README.txt", text=True, overwrite=overwrite) as file:
+        file.write("Made by gpuret demo. Any photographs come with scikit-image.\n")
+    names = _write_pictures(pictures, overwrite)
+    write_task_pictures(folder, paths := [pictures / name for name in names], overwrite)
     index_into(folder / "demo.idx", pictures, tile=TILE, **resources)
     index = Index.load(folder / "demo.idx", **resources)
-    index.write_pairwise(folder / "distances.npy")
+    index.write_pairwise(distances, overwrite=overwrite)
     queries = [f"pictures/{name}#{TILE},{TILE}" for name in names]
-    index.search_keys(queries, 7).save_html(page := folder / "results.html")
-    tasks_page = write_tasks_page(folder, [pictures / name for name in names], **resources)
+    index.search_keys(queries, 7).save_html(page, overwrite)
+    save_page(tasks_page, tasks_html(folder, paths, **resources), overwrite)
     return index.search_keys(queries[0], 5), evaluate(index, "source"), page, tasks_page

@@ -138,11 +138,18 @@ def _query_box(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--box", type=_box, metavar="LEFT,TOP,WIDTH,HEIGHT", help="use only this part of each query")
 
 
-def _task_outputs(parser: argparse.ArgumentParser) -> None:
+def _overwrite(add: Callable[..., object]) -> None:
+    add("--overwrite", action="store_true", help="also replace a file that is not an earlier output, or was changed")
+
+
+def _task_outputs(parser: argparse.ArgumentParser, arrays: bool = False, prints: bool = True) -> None:
     add = parser.add_argument_group("outputs").add_argument
-    add("--format", choices=["table", "csv", "json"], help="of what is printed (table); csv and json are complete")
-    add("-o", "--output", metavar="FILE.csv|FILE.json", help="write the result here instead of printing it")
+    if prints:
+        add("--format", choices=["table", "csv", "json"], help="of what is printed (table); csv and json are complete")
+    what = "write the result as " + ".npz, " * arrays + ".csv, .json or .parquet" + " instead of printing it" * prints
+    add("-o", "--output", metavar="FILE", help=what)
     add("--html", metavar="FILE", help="also write a page")
+    _overwrite(add)
 
 
 def _task_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
@@ -201,6 +208,8 @@ def make_parser() -> argparse.ArgumentParser:
             sub.add_argument("index", metavar="INDEX")
         if output:
             sub.add_argument("-o", "--output", required=True, metavar=output)
+        if output.startswith("FILE"):
+            _overwrite(sub.add_argument)
         if computes:
             add = sub.add_argument_group("resources").add_argument
             _device(add)
@@ -209,6 +218,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     sub = command("demo", "index, search and score a few bundled pictures, and run each task", index=False)
     sub.add_argument("-o", "--output", default="gpuret-demo", metavar="DIR")
+    _overwrite(sub.add_argument)
 
     sub = command(
         "index", "index pictures; run it again to resume, or to add new and changed files", index=False, output="INDEX"
@@ -230,15 +240,16 @@ def make_parser() -> argparse.ArgumentParser:
     _query_box(sub)
     _neighbours(sub, required=False)
     _query_rules(sub)
-    sub.add_argument("--format", choices=["table", "csv", "json"], default="table")
-    sub.add_argument("--html", metavar="FILE", help="also write a page of thumbnails")
+    _task_outputs(sub, arrays=True)
 
     sub = command("pairwise", "write the matrix of all distances", output="FILE.npy")
     sub.add_argument("other", nargs="?", metavar="OTHER_INDEX")
+    sub.add_argument("--html", metavar="FILE", help="also write a page with a heat map")
 
-    sub = command("knn", "write every row's nearest neighbours", output="FILE.npz|FILE.csv")
+    sub = command("knn", "write every row's nearest neighbours")
     sub.add_argument("other", nargs="?", metavar="OTHER_INDEX", help="look for them among this index's rows")
     _neighbours(sub, required=True)
+    _task_outputs(sub, arrays=True, prints=False)
 
     _task_commands(command)
 
@@ -246,8 +257,8 @@ def make_parser() -> argparse.ArgumentParser:
     _labels(sub)
     _rerank(sub)
     _scoring(sub)
-    sub.add_argument("--format", choices=["table", "json"], default="table")
     sub.add_argument("--plot", metavar="FILE", help="draw the rate against K and by class")
+    _task_outputs(sub)
 
     sub = command("compare", "score several methods on labelled pictures, with their time and bytes", index=False)
     sub.add_argument("sources", nargs="+", metavar="SOURCE", help=_SOURCES)
@@ -290,7 +301,9 @@ def make_parser() -> argparse.ArgumentParser:
     _workers(sub)
 
     about = "try each kernel against its PyTorch twin, and print all that a bug report needs"
-    _device(command("check", about, index=False, computes=False).add_argument)
+    sub = command("check", about, index=False, computes=False)
+    _device(sub.add_argument)
+    _task_outputs(sub)
 
     sub = command(
         "info", "describe an index, or this machine's methods, devices and versions", index=False, computes=False

@@ -1,13 +1,10 @@
 """Results as text on standard output."""
 
 import io
-import json
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import TYPE_CHECKING
-
-from gpuret.report.tables import write_csv
 
 if TYPE_CHECKING:
     from gpuret.evaluation.metrics import Figures
@@ -29,18 +26,15 @@ def print_table(rows: Iterable[Sequence[object]], align: str) -> None:
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip())
 
 
-def _keep_bytes_of_names() -> None:
-    """Make standard output like a file: a name that is not UTF-8 keeps its bytes."""
+def print_whole(result: "TableResult | Hits", format: str) -> None:
+    """Print "csv" or "json" as it would be saved: a name that is not UTF-8 keeps its bytes."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    result.write(sys.stdout, format)
 
 
-def print_result(result: "TableResult", style: str = "table") -> None:
-    """Print all of a result as "csv" or "json", or its brief form as a "table" without the empty columns."""
-    if style != "table":
-        _keep_bytes_of_names()
-        result.write(sys.stdout, style)
-        return
+def print_brief(result: "TableResult") -> None:
+    """Print a result's brief form as a table, without the empty columns."""
     header, rows = result.brief()
     columns = [(name, cells) for name, *cells in zip(header, *rows) if any(cell is not None for cell in cells)]
     align = "".join("<" if any(isinstance(cell, str) for cell in cells) else ">" for _, cells in columns)
@@ -51,19 +45,12 @@ def _cell_text(cell: object) -> object:
     return "" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else cell
 
 
-def print_hits(hits: "Hits", style: str = "table") -> None:
-    """Print each query's hits as a table, CSV or JSON."""
-    if style == "csv":
-        _keep_bytes_of_names()
-        write_csv(sys.stdout, *hits.table())
-    elif style == "json":
-        results = [{"query": q, "hits": [{"key": key, "distance": d} for key, d in found]} for q, found in hits]
-        print(json.dumps(results, indent=1))
-    else:
-        for query, found in hits:
-            print(visible(query))
-            rows = [(f"  {rank}", f"{distance:.5g}", key) for rank, (key, distance) in enumerate(found, 1)]
-            print_table([("  rank", "distance", "key"), *rows] if rows else [("  no hits",)], ">><")
+def print_hits(hits: "Hits") -> None:
+    """Print a table of each query's hits."""
+    for query, found in hits:
+        print(visible(query))
+        rows = [(f"  {rank}", f"{distance:.5g}", key) for rank, (key, distance) in enumerate(found, 1)]
+        print_table([("  rank", "distance", "key"), *rows] if rows else [("  no hits",)], ">><")
 
 
 def print_figures(heading: str, rows: Iterable[tuple[str, "Figures"]]) -> None:

@@ -88,10 +88,8 @@ class Check(TableResult):
         return text + " The Triton kernels run only on a CUDA card." * (self.facts["device"] == "cpu")
 
     def report(self) -> Report:
-        header, rows = self.brief()
-        table = [header, *(["" if cell is None else str(cell) for cell in row] for row in rows)]
         facts = "; ".join(f"{name} {value}" for name, value in self.facts.items())
-        return Report("Kernels", f"{self.summary()} {facts}.", [], table=table)
+        return Report("Kernels", f"{self.summary()} {facts}.", [], table=self.brief_text())
 
 
 def versions() -> dict[str, str]:

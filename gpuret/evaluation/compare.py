@@ -174,6 +174,4 @@ class Comparison(TableResult):
     def report(self) -> Report:
         from gpuret.report.plots import as_image
 
-        header, rows = self.brief()
-        table = [header, *(list(map(str, row)) for row in rows)]
-        return Report("Methods", self.summary(), [], table=table, plot=as_image(self.plot()))
+        return Report("Methods", self.summary(), [], table=self.brief_text(), plot=as_image(self.plot()))

@@ -1,9 +1,11 @@
 """Retrieval scores as both papers define them: every row ranks the whole database, with ranks from 1."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from decimal import Decimal
 from os import PathLike
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from gpuret.evaluation.labels import labels_for
 from gpuret.index import Index
+from gpuret.report.page import Report
+from gpuret.report.result import TableResult, counted
 from gpuret.runtime.device import cpu_by_default
 from gpuret.runtime.errors import require
 from gpuret.runtime.progress import progress
@@ -18,6 +22,9 @@ from gpuret.runtime.tensors import as_slice, spans
 from gpuret.search.diffusion import REACH
 from gpuret.search.engine import Engine, Request
 from gpuret.search.matrix import matrix
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _ENTRY_BYTES = 96  # for each entry of a strip that is being ranked
 _STRIP_BYTES = 1 << 29
@@ -37,8 +44,13 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Scores(Figures):
-    """The figures over all queries, by class, and the curve of the rate against K."""
+class Scores(Figures, TableResult):
+    """The figures over all queries, by class, and the curve of the rate against K.
+
+    Its table has a row for each class, and a last row for all queries, whose class is empty.
+    """
+
+    columns: ClassVar[dict[str, type]] = {"class": str} | {one.name: float for one in fields(Figures)}
 
     queries: int
     per_class: dict[str, Figures] = field(repr=False)
@@ -46,7 +58,44 @@ class Scores(Figures):
     """Entry K - 1 is the share of a query's class among its first K results."""
 
     def as_dict(self) -> dict[str, Any]:
+        """All fields, as the JSON form has them."""
         return asdict(self)
+
+    def rows(self) -> Iterator[Sequence[Any]]:
+        for name, figures in (*self.per_class.items(), (None, self)):
+            yield name, *(getattr(figures, one.name) for one in fields(Figures))
+
+    def write(self, file: IO[str], format: str) -> None:
+        if format == "json":
+            print(json.dumps(self.as_dict(), indent=1), file=file)
+        else:
+            super().write(file, format)
+
+    def brief(self) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
+        header, whole = (
+            ("class", "retrieval rate %", "P@10 %", "P@20 %", "mAP %", "mean rank"),
+            f"all {self.queries} queries",
+        )
+        return header, (
+            [whole if name is None else name, *(Decimal(f"{x:.2f}") for x in row)] for name, *row in self.rows()
+        )
+
+    def summary(self) -> str:
+        return f"The retrieval rate is {self.retrieval_rate:.1f}%, over {counted(self.queries, 'query', 'queries')}."
+
+    def plot(self, path: PathLike[str] | str | None = None, overwrite: bool = False) -> "Figure":
+        """Draw the rate against K, and the rates of the weakest classes. `path` saves the plot."""
+        from gpuret.report import plots
+
+        figure = plots.score_plot(self.rate_at_k, {name: one.retrieval_rate for name, one in self.per_class.items()})
+        if path is not None:
+            plots.save_figure(figure, path, overwrite)
+        return figure
+
+    def report(self) -> Report:
+        from gpuret.report.plots import as_image
+
+        return Report("Retrieval", self.summary(), [], table=self.brief_text(), plot=as_image(self.plot()))
 
 
 def query_figures(relevant: Tensor) -> Tensor:

@@ -18,31 +18,31 @@ from gpuret.store.manifest import Manifest
 
 
 @cpu_by_default()
-def export(index: PathLike, path: PathLike) -> None:
+def export(index: PathLike, path: PathLike, overwrite: bool = False) -> None:
     """Write a stored index's `keys` (N,) and each feature (N, ...) to FILE.npz. Its method need not be installed."""
-    _check(path)
+    _check(path, overwrite)
     folder = Folder(index)
 
     def write(manifest: Manifest) -> None:
         collection = Collection.open(folder, manifest)
         folder.warn_if_unfinished(manifest)
-        write_arrays(path, Keys(collection.table), _features(collection, folder))
+        write_arrays(path, Keys(collection.table), _features(collection, folder), overwrite)
 
     folder.consistently(write)
 
 
 @cpu_by_default()
-def write_arrays(path: PathLike, keys: Keys, features: FeatureTable) -> None:
+def write_arrays(path: PathLike, keys: Keys, features: FeatureTable, overwrite: bool = False) -> None:
     """Write N keys and their rows to FILE.npz."""
-    _check(path)
+    _check(path, overwrite)
     arrays: dict[str, Any] = {name: value.numpy() for name, value in features.whole(torch.device("cpu")).items()}
-    with output_file(path) as file:
+    with output_file(path, overwrite=overwrite) as file:
         np.savez(file, keys=np.array(list(keys), dtype=str), **arrays)
 
 
-def _check(path: PathLike) -> None:
+def _check(path: PathLike, overwrite: bool) -> None:
     output_suffix(path, ".npz")
-    check_output(path)
+    check_output(path, overwrite=overwrite)
 
 
 def _features(collection: Collection, folder: Folder) -> FeatureTable:

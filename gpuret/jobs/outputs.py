@@ -9,11 +9,11 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.torch
@@ -53,6 +53,28 @@ def _job_name(settings: object, *tables: FeatureTable) -> str:
     return digest.hexdigest()
 
 
+def _earlier_job(folder: Path) -> dict[str, Any] | None:
+    """The record of the job that left work in a folder, if any. Raises StoreError if the folder is not a job's.
+
+    The record is written first and deleted last, so it vouches for the other files, even in a copy of the folder.
+    """
+    names = {name for name in os.listdir(folder) if not name.endswith(TEMPORARY)}
+    if not names or (names == {"lock"} and not (folder / "lock").stat().st_size):
+        return None
+    if all(name in _OWN_FILES or name.endswith(".best") for name in names):
+        with suppress(FileNotFoundError, ValueError):
+            record = json.loads((folder / "job.json").read_bytes())
+            if isinstance(record, dict) and record.keys() == {"job", "grid"}:
+                return record
+    raise StoreError(f"{folder} holds files that are not gpuret's; choose another output")
+
+
+def _delete_work(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.name in ("matrix", "done") or path.suffix in (".best", TEMPORARY):
+            path.unlink(missing_ok=True)
+
+
 @contextmanager
 def _workplace(output: Path, job: str, grid: Grid, team: Team) -> Iterator[tuple[Path, Grid]]:
     """The folder of work in progress, and the grid that its job began with."""
@@ -61,17 +83,13 @@ def _workplace(output: Path, job: str, grid: Grid, team: Team) -> Iterator[tuple
     def enter() -> Grid:
         check_writable(output)
         folder.mkdir(exist_ok=True)
-        if not all(name in _OWN_FILES or name.endswith((".best", TEMPORARY)) for name in os.listdir(folder)):
-            raise StoreError(f"{folder} holds files that are not gpuret's; choose another output")
+        _earlier_job(folder)  # before the lock, which is a new file
         stack.enter_context(exclusive(folder / "lock", output))
-        record = folder / "job.json"
-        if record.exists() and (earlier := json.loads(record.read_bytes()))["job"] == job:
+        if (earlier := _earlier_job(folder)) and earlier["job"] == job:
             log.info("resuming %s", folder)
             return Grid(**earlier["grid"])
-        for path in (record, *folder.iterdir()):
-            if path.name != "lock":
-                path.unlink(missing_ok=True)
-        with atomic(record, text=True) as file:
+        _delete_work(folder)
+        with atomic(folder / "job.json", text=True) as file:
             json.dump({"job": job, "grid": asdict(grid)}, file)
         return grid
 
@@ -83,6 +101,7 @@ def _workplace(output: Path, job: str, grid: Grid, team: Team) -> Iterator[tuple
             )
         yield folder, agreed
         if team.is_first:
+            _delete_work(folder)
             (folder / "job.json").unlink()
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -181,7 +200,6 @@ def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callab
             save(checkpoints.units)
         team.wait()
         if team.is_first:
-            output.unlink(missing_ok=True)  # an older matrix must never lie beside the new keys
             before_rename()
             set_mark(folder / "matrix", output.name)
             (folder / "matrix").replace(output)

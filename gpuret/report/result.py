@@ -1,4 +1,4 @@
-"""What the results of the tasks and of `compare` have in common."""
+"""What the results of the tasks, `evaluate`, `compare` and `check` have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,8 @@ from gpuret.runtime.files import PathLike
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+TABLE_SUFFIXES = (".csv", ".json", ".parquet")
 
 
 class TableResult(ABC):
@@ -40,6 +42,11 @@ class TableResult(ABC):
         """The header and rows to print for a person to read: by default, the whole table."""
         return self.header, self.rows()
 
+    def brief_text(self) -> list[Sequence[str]]:
+        """That header and those rows as text, for a page."""
+        header, rows = self.brief()
+        return [header, *(["" if cell is None else str(cell) for cell in row] for row in rows)]
+
     def records(self) -> Iterable[dict[str, Any]]:
         """The items of the JSON list: by default, each row's cells by the names of their columns."""
         return (dict(zip(self.header, row)) for row in self.rows())
@@ -63,8 +70,7 @@ class TableResult(ABC):
         format = table_format(path)
         with output_file(path, format != "parquet", overwrite) as file:
             if format == "parquet":
-                table = self.to_arrow()
-                write_parquet(file, table.schema, table.to_batches())
+                write_parquet(file, [self.to_arrow()])
             else:
                 self.write(file, format)
 
@@ -86,7 +92,7 @@ class TableResult(ABC):
 
 def table_format(path: PathLike) -> str:
     """The format that a path's suffix asks for: "csv", "json" or "parquet". Raises UsageError for another suffix."""
-    return output_suffix(path, ".csv", ".json", ".parquet")[1:]
+    return output_suffix(path, *TABLE_SUFFIXES)[1:]
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

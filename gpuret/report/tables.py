@@ -1,9 +1,9 @@
 """Results as tables: CSV that a spreadsheet opens safely, JSON, Arrow and parquet."""
 
-import csv
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, TYPE_CHECKING, Any
 
 from gpuret.ingest.sheets import FORMULA_STARTS
@@ -12,18 +12,27 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _ARROW_TYPES = {str: "string", int: "int64", float: "float64", bool: "bool"}
+_NEEDS_QUOTES = re.compile('[,"\r\n]')
 _ROWS_AT_ONCE = 1 << 16
 
 
-def write_csv(file: IO[str], header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    """Write rows, putting an apostrophe before any text that a spreadsheet would run as a formula.
+def csv_cell(cell: object) -> str:
+    """A cell as CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
+    if not isinstance(cell, str):
+        return "" if cell is None else str(cell)
+    text = "'" + cell if cell.startswith(FORMULA_STARTS) else cell
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
-    For a name that is not UTF-8 to keep its bytes, `file` must have errors="surrogateescape".
-    """
-    writer = csv.writer(file)
-    writer.writerow(header)
-    for row in rows:
-        writer.writerow(f"'{c}" if isinstance(c, str) and c.startswith(FORMULA_STARTS) else c for c in row)
+
+def csv_line(cells: Iterable[object]) -> str:
+    """A row as CSV."""
+    return ",".join(map(csv_cell, cells)) + "\r\n"
+
+
+def write_csv(file: IO[str], header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write a table. For a name that is not UTF-8 to keep its bytes, `file` must have errors="surrogateescape"."""
+    file.write(csv_line(header))
+    file.writelines(map(csv_line, rows))
 
 
 def write_json(file: IO[str], records: Iterable[dict[str, Any]]) -> None:
@@ -58,10 +67,11 @@ def arrow_table(columns: Mapping[str, type], rows: Iterable[Sequence[Any]]) -> "
     return pa.Table.from_batches(batches, schema)
 
 
-def write_parquet(file: IO[bytes], schema: "pa.Schema", batches: Iterable["pa.RecordBatch"]) -> None:
-    """Write each batch as it comes."""
+def write_parquet(file: IO[bytes], parts: Iterable["pa.Table | pa.RecordBatch"]) -> None:
+    """Write the one or more parts of a table, each as it comes."""
     from pyarrow.parquet import ParquetWriter
 
-    with ParquetWriter(file, schema, compression="zstd") as writer:
-        for batch in batches:
-            writer.write_batch(batch)
+    first = next(parts := iter(parts))
+    with ParquetWriter(file, first.schema, compression="zstd") as writer:
+        for part in chain([first], parts):
+            writer.write(part)

@@ -111,12 +111,14 @@ class RowViews:
         if self.roots is None:
             paths = WholeViews(self.sources).paths(files)
         else:
-            paths = _located(self.roots, self.table.names.strings(files), self.table.files["stamp"][files].tolist())
+            stamps, digests = (self.table.files[name][files] for name in ("stamp", "digest"))
+            were_read = (stamps != 0) & (stamps != digests)  # an array has no stamp, and a vector's is its digest
+            paths = _located(self.roots, self.table.names.strings(files), were_read.tolist())
         return [paths[number] for number in which.tolist()]
 
 
-def _located(roots: Roots, names: list[str], stamps: list[int]) -> list[str | None]:
-    """What has a stamp was read from a file. What has none, such as a vector, may still be named after a picture."""
+def _located(roots: Roots, names: list[str], were_read: list[bool]) -> list[str | None]:
+    """The path of each name. What was not read from a file, such as a vector, may still be named after a picture."""
 
     @cache
     def place(folder: str) -> str | None:
@@ -126,14 +128,14 @@ def _located(roots: Roots, names: list[str], stamps: list[int]) -> list[str | No
             return None
         return os.path.join(os.path.normpath(found), "")
 
-    def path(name: str, stamp: int) -> str | None:
+    def path(name: str, was_read: bool) -> str | None:
         folder, slash, base = name.rpartition("/")
         is_picture = base.lower().endswith(PICTURE_SUFFIXES)
-        if not (stamp or is_picture) or not (start := place(folder + slash)):
+        if not (was_read or is_picture) or not (start := place(folder + slash)):
             return None
-        return start + base if (stamp and is_picture) or os.path.isfile(start + base) else None
+        return start + base if (was_read and is_picture) or os.path.isfile(start + base) else None
 
-    return list(map(path, names, stamps))
+    return list(map(path, names, were_read))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,15 @@
 """The errors that name a cause the user can mend."""
 
+import errno
+import re
 from numbers import Integral
+
+_NO_MEMORY = re.compile(
+    "can't allocate memory|cannot allocate memory|not enough memory|out of memory|bad.alloc|alloc of size"
+    "|could not allocate|failed to allocate|memory allocation|failed to map segment|cannot map zero-fill"
+    "|can't start new thread|failed to launch worker thread|resource temporarily unavailable",
+    re.IGNORECASE,
+)
 
 
 class GpuretError(Exception):
@@ -17,6 +26,20 @@ class ImageError(GpuretError, ValueError):
 
 class StoreError(GpuretError):
     """A stored index or output is missing, damaged, busy, or not the one expected."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an error, or one that it wraps, says that the host refused memory or a thread.
+
+    torch, the threading module and the loader of libraries have no type for that, so their words must tell.
+    """
+    while error and not isinstance(error, GpuretError):
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            return True
+        if getattr(error, "errno", None) is None and _NO_MEMORY.search(str(error)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def require(condition: object, message: str) -> None:
