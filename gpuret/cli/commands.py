@@ -174,7 +174,8 @@ def pairwise(args: Namespace) -> None:
             from gpuret.report import plots
 
             plot = plots.as_image(plots.heat_map(np.load(args.output, mmap_mode="r")))
-            summary = f"Between {min(len(rows), plots.HEAT_MAP_ROWS):,} of {counted(len(rows), 'row')}."
+            summary = f"The index has {len(rows):,} rows."
+            summary += f" These are {plots.HEAT_MAP_ROWS:,}, evenly spread." * (len(rows) > plots.HEAT_MAP_ROWS)
             save_page(args.html, render([Report("Distances", summary, [], plot=plot)]), args.overwrite)
 
 
