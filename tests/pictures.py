@@ -35,3 +35,10 @@ def assert_close(actual, expected, tolerance=1e-3):
 def assert_same_index(actual, expected, tolerance=1e-3):
     assert actual.keys == expected.keys
     assert_close(actual.pairwise(), expected.pairwise(), tolerance)
+
+
+def assert_same_rows(actual, expected):
+    """The same keys with the same features, in any order."""
+    assert sorted(actual.keys) == sorted(expected.keys)
+    order = [actual.keys.index(key) for key in expected.keys]
+    assert_close(actual.pairwise().cpu()[order][:, order], expected.pairwise())

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import gpuret.jobs.extraction
 import gpuret.runtime.ranks
 from gpuret import Index
 from gpuret.ingest.parcels import Packer
-from tests.pictures import assert_close, assert_same_index, write_folder
+from tests.pictures import assert_close, assert_same_index, assert_same_rows, texture, write_folder
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +108,15 @@ def test_any_number_of_ranks_gives_the_results_of_one_process(ranks, expected):
     assert_outputs(expected)
     assert_close(np.load("r.npz")["distances"], expected.knn(5, shortlist=20, rerank="diffusion").distances, 0.02)
     assert_same_index(Index.load("s"), Index.build("pictures", "signature"))
+
+
+def test_ranks_share_the_rest_after_files_have_moved(expected):
+    expected.save("i")
+    for kind in range(6):  # each name that is given up is taken by a new picture
+        Path(f"pictures/kind{kind}/0.png").rename(f"pictures/kind{5 - kind}/moved.png")
+        Image.fromarray(texture(kind, 99)).save(f"pictures/kind{kind}/0.png")
+    assert "66 rows; 6 files indexed, 54 unchanged" in succeeds(2, "program.py", INDEX)
+    assert_same_rows(Index.load("i"), Index.build("pictures"))
 
 
 def test_a_rank_claims_little_more_than_it_has_done(expected, monkeypatch):

@@ -75,7 +75,8 @@ def test_files_of_one_size_and_time_that_swap_names_are_told_apart(tmp_path):
         os.utime(path, (1, 1))
     index_into(tmp_path / "i", tmp_path / "p", method="weibull")
     a.rename(tmp_path / "spare"), b.rename(a), (tmp_path / "spare").rename(b)
-    assert index_into(tmp_path / "i", tmp_path / "p").indexed == 2
+    done = index_into(tmp_path / "i", tmp_path / "p")
+    assert (done.moved, done.indexed, done.unchanged) == (2, 0, 0)
     assert Index.load(tmp_path / "i").search(texture(0), 1).keys == [["p/b.bmp"]]
 
 

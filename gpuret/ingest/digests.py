@@ -11,6 +11,8 @@ import numpy as np
 import xxhash
 
 WHOLE = 1 << 62
+ABSENT = 1
+"""The stamp of a file that a job found to be deleted, and did not prune."""
 OLD_DIGEST_BYTES = 1 << 16
 
 

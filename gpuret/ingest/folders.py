@@ -18,13 +18,14 @@ from gpuret.ingest.decoders import HEAD_BYTES, PICTURE_SUFFIXES, sniff
 from gpuret.ingest.listing import Listing, Member
 from gpuret.ingest.opening import stamped_contents
 from gpuret.ingest.reader import CRASHED, Reader
-from gpuret.ingest.roots import Roots
+from gpuret.ingest.roots import Roots, folders_above
 from gpuret.ingest.sheets import cell_at, read_sheet
 from gpuret.runtime.errors import GpuretError, ImageError
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _SIDECAR_SUFFIXES = (*LIST_SUFFIXES, ".json", ".xml", ".cls", ".xmp", ".yaml", ".md")  # never pictures in disguise
 _LISTING_LENGTH = 4096
+_NAMED_SAMPLE = 256
 
 
 class _Archive(NamedTuple):
@@ -44,6 +45,10 @@ class Lister:
     reattach: Callable[[str], None] | None = None
     scopes: dict[str, bool] = field(default_factory=dict)
     """The keys that the sources speak for: prefix -> whether all below it, or only those directly in it."""
+    named: list[str] = field(default_factory=list)
+    """The names of the folders that the sources name, and of a sample of the files and archives that they name."""
+    walked: set[str] = field(default_factory=set)
+    """The names of the folders that were listed."""
     whole_archives: set[str] = field(default_factory=set)
     """The names of the archives that were listed without a problem."""
     passed_over: Counter[str] = field(default_factory=Counter)
@@ -70,7 +75,18 @@ class Lister:
         for folder, deep in folders.items():
             prefix = self.roots.prefix(folder) or ""
             self.scopes[prefix] = self.scopes.get(prefix) or deep
+        sample = [*expanded[:: 1 + len(expanded) // _NAMED_SAMPLE], *expanded[-1:]]
+        prefix_of = cache(self.roots.prefix)
+        for path in [*(source for source in sources if source in folders), *sample]:
+            self.named.append((prefix_of(path) or path) if os.path.isdir(path) else _name_of(path, prefix_of))
         return expanded
+
+    def speaks_for(self, name: str, scopes: dict[str, bool] | None = None) -> bool:
+        """Whether a file lies in the sources, or in some of their `scopes`."""
+        above, scopes = list(folders_above(name)), self.scopes if scopes is None else scopes
+        return any(scopes.get(folder) or folder in self.whole_archives for folder in above) or (
+            bool(above) and above[0] in scopes
+        )
 
     def listings(self, paths: Sequence[str], place: int, seen: set[str]) -> Iterator[Listing]:
         """The pictures at some expanded paths, less those `seen`, to which they are added.
@@ -118,8 +134,7 @@ class Lister:
             if os.path.isdir(path):
                 yield from self._walk(path)
                 continue
-            start = prefix(os.path.dirname(path) or ".")
-            name = f"{start}/{os.path.basename(path)}" if start else path
+            name = _name_of(path, prefix)
             yield _Archive(name, path) if _is_archive(path) else ([name], [os.path.abspath(path)])
 
     def _walk(self, folder: str) -> Iterator[tuple[list[str], list[Any]] | _Archive]:
@@ -144,6 +159,7 @@ class Lister:
             except OSError as error:
                 yield [str(prefix)], [ImageError(f"the folder cannot be listed: {error.strerror}")]
                 continue
+            self.walked.add(str(prefix))
             start = os.path.join(path, "")
             files = sorted(name for name, is_folder in found if not is_folder and name[0] != ".")
             pictures = [name for name in files if name.lower().endswith(PICTURE_SUFFIXES)]
@@ -191,6 +207,11 @@ class Lister:
                 names, members = contents.names[start : start + step], contents.members[start : start + step]
                 sources = [one if isinstance(one, ImageError) else Member(path, one, *stamps) for one in members]
                 yield Listing.of([f"{name}/{member}" for member in names], sources, sequential=contents.sequential)
+
+
+def _name_of(path: str, prefix: Callable[[str], str | None]) -> str:
+    start = prefix(os.path.dirname(path) or ".")
+    return f"{start}/{os.path.basename(path)}" if start else path
 
 
 def _is_archive(path: str) -> bool:

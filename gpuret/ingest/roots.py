@@ -16,6 +16,12 @@ def _prefixes(label: str) -> Iterator[str]:
     return ("/".join(parts[:count]) for count in range(1, len(parts) + 1))
 
 
+def folders_above(name: str) -> Iterator[str]:
+    """The names of the folders that hold a file, from the innermost."""
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
 class Roots:
     """An index's sources. `places` maps each label to its real folder."""
 

@@ -1,5 +1,6 @@
 """The job that adds pictures to an index. `Index.add` runs it in memory, and `index_into` on a folder."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -7,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuret.ingest.digests import ABSENT
+from gpuret.ingest.fingerprints import Fingerprinter
 from gpuret.ingest.folders import Lister
 from gpuret.ingest.listing import Listing
 from gpuret.ingest.objects import Images
@@ -14,16 +17,18 @@ from gpuret.ingest.ranges import ValueRanges
 from gpuret.ingest.roots import Roots
 from gpuret.ingest.rules import Range, Rules
 from gpuret.ingest.sources import list_images
+from gpuret.jobs.absence import Absence
 from gpuret.jobs.chunks import Chunk, SkipReporter
 from gpuret.jobs.extraction import Extraction
-from gpuret.jobs.selection import Reattacher, Selection
+from gpuret.jobs.moves import Reattacher, follow_files
+from gpuret.jobs.selection import Selection
 from gpuret.methods.vectors import NO_PICTURES, Vectors
 from gpuret.runtime.device import Resources
 from gpuret.runtime.errors import require
 from gpuret.runtime.ranks import Team
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
-from gpuret.store.rows import Change, RowTable
+from gpuret.store.rows import Change, RowTable, apply_changes
 
 _LONGEST_LOT = 2048
 
@@ -46,10 +51,16 @@ class Adding:
     ) -> None:
         settings = collection.settings
         require(not isinstance(settings.method, Vectors), f"{NO_PICTURES}, to gpuret import")
-        self._collection, self._strict, self._folder, self._table = collection, strict, folder, collection.table
+        self._collection, self._strict, self._folder = collection, strict, folder
+        self.table = collection.table
+        """The rows as the job found them, but with the files that have moved under their new names."""
+        self._moves: list[Change] = []
+        self._recording = threading.Lock()
         ranges = collection.value_ranges(value_range and Rules(value_range=value_range).value_range)
         self._extraction = Extraction(settings.method, settings.rules, ranges, resources, workers)
-        self.lister = Lister(collection.roots, self._extraction.reader, Reattacher(collection))
+        self._fingerprints = Fingerprinter(self._extraction.reader)
+        self.lister = Lister(collection.roots, self._extraction.reader, Reattacher(collection, self._fingerprints))
+        self._left_unfinished = collection.manifest.unfinished_sources
         self.selection = Selection(collection, folder)
         self._reporter = SkipReporter(self.lister, strict)
 
@@ -63,13 +74,42 @@ class Adding:
             self.lister.roots, self.lister.reattach = Roots(), None  # such files belong to no source
         naming = self.selection.naming(keys)
         banded = bool(self._collection.settings.rules.bands)
-        selection, is_resumed = self.selection, bool(self._folder) and self._collection.manifest.ranges_checked
-        for listing in list_images(images, self.lister, naming, banded, in_order=False):
-            todo = selection(listing)
+        manifest, selection, first_key, named = self._collection.manifest, self.selection, list[str](), None
+        was_checked, held = bool(self._folder) and manifest.ranges_checked, list[Listing]()
+
+        def ready(todo: Listing) -> Listing:
+            is_resumed = was_checked and not (
+                self._left_unfinished and manifest.unfinished_sources != self._left_unfinished
+            )
             # A few new files in an indexed source are no sample of their own, and may all be dark.
-            are_few = 10 * selection.new <= selection.unchanged
+            are_few = 10 * selection.new <= selection.unchanged + selection.moved
             self._extraction.reader.are_indexed = is_resumed or are_few or bool(self._collection.damaged)
-            yield todo
+            return todo
+
+        for listing in list_images(images, self.lister, naming, banded, in_order=False):
+            has_no_source = listing.in_memory or keys is not None
+            first_key = first_key or (listing.names[:1] if has_no_source else [])
+            if self._folder and named != (now := first_key + (self.lister.named if keys is None else [])):
+                manifest.unfinished_sources, named = list(dict.fromkeys(self._left_unfinished + now)), now
+            todo = selection(listing)
+            if has_no_source or not (len(todo) and len(self.table)):
+                yield ready(todo)
+            else:
+                held.append(todo)  # whether a file has moved shows only when all are listed
+        if held:
+            change, held = follow_files(
+                held, selection, self._absence(), self._fingerprints, self._collection.first_place
+            )
+            with self._recording:
+                self._collection.record(change)
+                self._take_moves([change])
+            yield from map(ready, held)
+
+    def _take_moves(self, moves: list[Change]) -> None:
+        self._moves, self.table = moves, apply_changes(Change(self.table), moves).added
+
+    def _absence(self) -> Absence:
+        return Absence(self.lister, self.selection, self._collection.manifest.mounts)
 
     def run(self, listings: Iterable[Listing], team: Team | None = None) -> None:
         """Read and record. The ranks of a `team` share the first rank's listings."""
@@ -83,18 +123,19 @@ class Adding:
         """This rank's lots, claimed one at a time so that even a few large files are shared; and their likely size."""
         reader, collection = self._extraction.reader, self._collection
 
-        def plan() -> tuple[list[Listing], ValueRanges, Any]:
+        def plan() -> tuple[list[Listing], ValueRanges, Any, list[Change]]:
             todo = [listing for listing in listings if len(listing)]
             ranges = replace(reader.settle_ranges(todo), is_final=True)
             if todo:
                 self._note_ranges()
                 collection.commit_manifest()
-            return todo, ranges, collection.described()
+            return todo, ranges, collection.described(), self._moves
 
-        todo, ranges, manifest = team.broadcast_from_first(plan)
+        todo, ranges, manifest, moves = team.broadcast_from_first(plan)
         if not team.is_first:
             collection.manifest, collection.roots = manifest, Roots(manifest.sources)
             self.lister.roots = collection.roots
+            self._take_moves(moves)
         reader.plan = replace(reader.plan, ranges=ranges)
         total = sum(map(len, todo))
         step = max(1, min(_LONGEST_LOT, total // (32 * team.size)))
@@ -114,7 +155,11 @@ class Adding:
         manifest.has_stated_ranges |= ranges.stated not in (None, ranges.rule)
 
     def _record(self, chunk: Chunk) -> None:
-        table, collection, pictures = self._table, self._collection, chunk.pictures
+        with self._recording:
+            self._record_alone(chunk)
+
+    def _record_alone(self, chunk: Chunk) -> None:
+        table, collection, pictures = self.table, self._collection, chunk.pictures
         facts, problems = pictures.facts, self._reporter.report(chunk)
         self._note_ranges()
         files = table.names.find(pictures.names)
@@ -133,17 +178,28 @@ class Adding:
         collection.record(Change(chunk.table(table.tiled), dropped, skipped), chunk.features)
 
     def tidy(self, prune: bool) -> int:
-        """Forget the skips that no longer hold, and if `prune` drop the files that are gone. Returns how many."""
-        table = self._table
-        gone = self.selection.gone(self.lister) if prune else np.empty(0, np.int64)
-        forgotten = [
-            *self.selection.stale_skips(self.lister),
-            *self.selection.skipped.keys() & table.names.strings(gone),
-        ]
-        self._collection.record(
-            Change(RowTable.empty(table.tiled), table.slots[table.rows_of(gone)], dict.fromkeys(forgotten))
-        )
-        return len(gone)
+        """Forget the skips and stopped jobs that no longer count, and note which files are gone and what is mounted.
+
+        If `prune`, the files that are gone lose their rows. Returns how many.
+        """
+        collection, table, manifest = self._collection, self.selection.table, self._collection.manifest
+        if self.lister.roots is not collection.roots:  # files that were given keys speak for no source
+            self.lister = Lister(collection.roots, self.lister.reader)
+        absence = self._absence()
+        gone = absence.gone(prune)
+        forgotten = self.selection.stale_skips(self.lister)
+        if prune:
+            forgotten += self.selection.skipped.keys() & table.names.strings(gone)
+            change = Change(RowTable.empty(table.tiled), table.slots[table.rows_of(gone)], dict.fromkeys(forgotten))
+        else:
+            marked = gone[table.files["stamp"][gone] > ABSENT]
+            kept = table.take(table.rows_of(marked)).with_files(stamp=np.full(len(marked), ABSENT))
+            change = Change(kept, skipped=dict.fromkeys(forgotten))
+        collection.record(change)
+        manifest.mounts = dict.fromkeys(absence.mount_points(), manifest.epoch) | manifest.mounts
+        undone = (name for name in self._left_unfinished if name in self.selection.unlisted)
+        manifest.leave_unfinished([name for name in undone if not absence.has_covered(name)])
+        return len(gone) * prune
 
 
 def add_pictures(

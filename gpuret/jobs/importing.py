@@ -62,7 +62,10 @@ def add_vectors(collection: Collection, matrix: Matrix, keys: Any, folder: Folde
     listing = Listing.of(selection.naming(names).take(len(matrix)), numbers, numbers, in_memory=True)
     for rows in matrix.parts():
         listing.facts["stamp"][rows] = listing.facts["digest"][rows] = row_digests(matrix.rows(rows, method.dtype))
-    todo = selection(listing)
+    todo, manifest = selection(listing), collection.manifest
+    undone = [name for name in manifest.unfinished_sources if name in selection.unlisted]
+    if folder:
+        manifest.unfinished_sources = [*undone, listing.names[0]]
     if ANY_KEY not in collection.roots.places:
         collection.roots.point(ANY_KEY, _folder_of_pictures(keys, listing.names[0]))
     row_bytes = method.dims * np.dtype(method.dtype).itemsize
@@ -75,6 +78,7 @@ def add_vectors(collection: Collection, matrix: Matrix, keys: Any, folder: Folde
             features = {"vector": torch.from_numpy(matrix.rows(part.sources, method.dtype))}
             collection.record(Change(added, table.slots[lost[lost >= 0]]), features)
             bar.update(len(span))
+    manifest.leave_unfinished(undone)
     return len(matrix) - len(todo)
 
 

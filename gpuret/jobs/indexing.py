@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuret.ingest.digests import ABSENT
 from gpuret.ingest.objects import Images
 from gpuret.jobs.adding import Adding
 from gpuret.methods import Method, check_registered
@@ -42,6 +43,8 @@ class Summary:
     """Tiles and pages of the index's files that have no row, being mostly missing or too small."""
     passed_over: dict[str, int] = field(default_factory=dict)
     """Files that are not pictures, counted by suffix."""
+    moved: int = 0
+    """Files that were moved or renamed within their source, and kept their rows under new keys."""
 
 
 def nothing_indexable(skipped: dict[str, str]) -> GpuretError:
@@ -86,8 +89,9 @@ def index_into(
         if not job.selection.listed and not (prune and len(table)):
             raise nothing_indexable({})
         pruned = job.tidy(prune)
-        summary = finish_job(folder, collection, resources, job.selection.unchanged, prune)
-        return replace(summary, pruned=pruned, passed_over=dict(job.lister.passed_over.most_common()))
+        summary = finish_job(folder, collection, resources, job.selection.unchanged, prune, job.table)
+        passed_over = dict(job.lister.passed_over.most_common())
+        return replace(summary, pruned=pruned, passed_over=passed_over, moved=job.selection.moved)
 
 
 @contextmanager
@@ -127,13 +131,23 @@ def stored_job(folder: Folder, choose: Callable[[Settings | None], Settings], te
         yield collection
 
 
-def finish_job(folder: Folder, job: Collection, resources: Resources, unchanged: int, prune: bool = False) -> Summary:
-    """Sum up what all ranks have committed, and mark the index complete. `unchanged` files were not even read."""
+def finish_job(
+    folder: Folder,
+    job: Collection,
+    resources: Resources,
+    unchanged: int,
+    prune: bool = False,
+    earlier: RowTable | None = None,
+) -> Summary:
+    """Sum up what all ranks have committed, and mark the job as finished.
+
+    `unchanged` files were not handed out to be read. `earlier` is the row table at that time, if it is not the job's.
+    """
     after = Collection.open(folder, folder.manifest(), salvage=True) if folder.exists() else job
     if not len(after.table) and not len(job.table):
         raise nothing_indexable(after.skipped_paths())
     earlier_shards = len(job.manifest.shards)  # the job's own manifest and table are as it found them
-    indexed, restamped = _count_files(after, earlier_shards, job.table)
+    indexed, restamped = _count_files(after, earlier_shards, job.table if earlier is None else earlier)
     _finish(folder, after, job, resources, prune, sum(one.rows or 0 for one in after.manifest.shards[earlier_shards:]))
     left_out = int(after.table.files["left_out"].sum())
     return Summary(len(after.table), indexed, unchanged + restamped, after.skipped_paths(), left_out=left_out)
@@ -145,6 +159,9 @@ def _finish(
     """Calibrate, store the row table and leave out damaged files. If there is nothing new, nothing is written."""
     manifest, before = stored.manifest, stored.described()
     stored.settings, stored.roots, manifest.unfinished, manifest.ranges_checked = job.settings, job.roots, False, False
+    manifest.unfinished_sources = job.manifest.unfinished_sources
+    if manifest.mounts != job.manifest.mounts:
+        manifest.mounts, manifest.epoch = job.manifest.mounts, job.manifest.epoch
     stored.damaged |= job.damaged
     table, lost = stored.table, stored.files_in_damaged_shards()
     names = table.names.strings(lost)
@@ -173,7 +190,8 @@ def _count_files(after: Collection, earlier_shards: int, earlier: RowTable) -> t
     table = after.table
     first_slot = sum(shard.rows or 0 for shard in after.manifest.shards[:earlier_shards])
     is_new = table.slots[table.first_rows[:-1]] >= first_slot
-    has_new_stamp = ~np.isin(table.files["stamp"][~is_new], earlier.files["stamp"])
+    stamps = table.files["stamp"][~is_new]
+    has_new_stamp = (stamps != ABSENT) & ~np.isin(stamps, earlier.files["stamp"])
     return int(is_new.sum()), int(has_new_stamp.sum())
 
 

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from gpuret.ingest.digests import WHOLE
+from gpuret.ingest.fingerprints import Fingerprinter
 from gpuret.ingest.opening import file_digests, source_at
-from gpuret.ingest.roots import ANY_KEY, Roots
+from gpuret.ingest.roots import ANY_KEY
+from gpuret.jobs.moves import holds_source
 from gpuret.runtime.errors import StoreError
 from gpuret.runtime.tensors import take
 from gpuret.store.collection import Collection
@@ -27,10 +29,13 @@ def merge(into: Collection, other: Collection) -> None:
             raise StoreError(
                 f"the {kind} value ranges differ, {ours[kind]} and {theirs[kind]}; index both with --range"
             )
-    renamed = _adopt_sources(into, other.roots)
+    renamed = _adopt_sources(into, other)
     into.manifest.ranges, into.manifest.whites = theirs | ours, other.manifest.whites | into.manifest.whites
     into.manifest.has_stated_ranges |= other.manifest.has_stated_ranges
     into.begin_epoch()
+    into.manifest.mounts = dict.fromkeys(other.manifest.mounts, into.manifest.epoch) | into.manifest.mounts
+    unfinished = [*into.manifest.unfinished_sources, *map(renamed, other.manifest.unfinished_sources)]
+    into.manifest.unfinished_sources = list(dict.fromkeys(unfinished))
     table, place = into.table, into.first_place
     for rows, features in other.batches():
         names = rows.names.strings()
@@ -73,13 +78,29 @@ def _are_one_file(digests: tuple[int, int], stamps: tuple[int, int], paths: tupl
     )
 
 
-def _adopt_sources(into: Collection, theirs: Roots) -> Callable[[str], str]:
+def _unite(into: Collection, other: Collection, label: str) -> bool:
+    """Whether two sources with one label are one data set under two mounts. If so, `into` points to the one here.
+
+    No row may come to stand for a file that is not in its source, where pruning would drop it.
+    """
+    ours, theirs = into.roots.places[label], other.roots.places[label]
+    if label == ANY_KEY or ours == theirs:
+        return True
+    if os.path.isdir(theirs):
+        is_one = not os.path.isdir(ours) and holds_source(theirs, into.table, label, Fingerprinter())
+        if is_one:
+            into.roots.point(label, theirs)
+        return is_one
+    names = other.table.names
+    adds_nothing = (into.table.names.find(names.take(names.below(label))) >= 0).all()
+    return bool(adds_nothing) or holds_source(ours, other.table, label, Fingerprinter())
+
+
+def _adopt_sources(into: Collection, other: Collection) -> Callable[[str], str]:
     """Make `into` know the other's sources. Returns what becomes of each of the other's names."""
-    roots, labels = into.roots, {}
+    roots, theirs, labels = into.roots, other.roots, {}
     for label, place in theirs.places.items():
-        # The same label at a place that is not here is taken for one data set under two mounts.
-        is_twice_here = label != ANY_KEY and os.path.isdir(place) and os.path.isdir(roots.places.get(label, ""))
-        if label in roots.places and not is_twice_here:
+        if label in roots.places and _unite(into, other, label):
             continue
         if label not in roots.places and roots.split(label) is None and roots.prefix(place) is None:
             roots.point(label, place)
@@ -89,6 +110,6 @@ def _adopt_sources(into: Collection, theirs: Roots) -> Callable[[str], str]:
 
     def renamed(name: str) -> str:
         label, rest = (labels and theirs.split(name)) or ("", "")
-        return f"{labels[label]}/{rest}" if label in labels else name
+        return f"{labels[label]}/{rest}".removesuffix("/") if label in labels else name
 
     return renamed

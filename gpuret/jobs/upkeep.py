@@ -1,8 +1,10 @@
 """Looking after a stored index without loading it for search."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from gpuret.ingest.roots import ANY_KEY
 from gpuret.jobs.merging import merge as merge_collections
 from gpuret.methods import Vectors, check_registered, options_of
 from gpuret.methods.plugins import MissingMethod
@@ -21,7 +23,14 @@ _QUICKLY_READ_BYTES = 1 << 30
 
 def _opened(path: PathLike, salvage: bool = False) -> Collection:
     folder = Folder(path)
-    return folder.consistently(lambda manifest: Collection.open(folder, manifest, salvage))
+
+    def read(manifest: Manifest) -> Collection:
+        collection = Collection.open(folder, manifest, salvage)
+        if collection.damaged and folder.manifest().revision != manifest.revision:
+            raise DamageError("a writer has replaced its files meanwhile")
+        return collection
+
+    return folder.consistently(read)
 
 
 @contextmanager
@@ -36,10 +45,22 @@ def _editing(path: PathLike, *, compact: bool = False) -> Iterator[Collection]:
 
 
 def drop_keys(collection: Collection, keys: str | Iterable[str]) -> int:
-    """Drop rows, where a file's or a page's name stands for all its rows. Returns how many."""
-    table = collection.table
-    rows = Keys(table).named_rows([keys] if isinstance(keys, str) else keys)
-    collection.record(Change(RowTable.empty(table.tiled), table.slots[rows]))
+    """Drop rows, where the name of a file, a page or a folder/ stands for all its rows. Returns how many.
+
+    What is removed is no longer reported as unfinished, nor is anything in a removed folder as skipped.
+    """
+    table, manifest = collection.table, collection.manifest
+    names = [keys] if isinstance(keys, str) else list(map(str, keys))
+    folders = tuple(name for name in names if name.endswith("/"))
+    wanted = set(names)
+    ended = {name for name in manifest.unfinished_sources if name in wanted or f"{name}/".startswith(folders)}
+    # An unfinished source need not have any rows yet.
+    rowless = {name for name in folders if name[:-1] in ended and not len(table.names.below(name[:-1]))}
+    rowless |= {name for name in ended if table.names.find([name])[0] < 0 and not len(table.names.below(name))}
+    rows = Keys(table).named_rows(name for name in names if name not in rowless)
+    forgotten = dict.fromkeys(name for name in collection.skipped if name.startswith(folders))
+    collection.record(Change(RowTable.empty(table.tiled), table.slots[rows], forgotten))
+    manifest.leave_unfinished([name for name in manifest.unfinished_sources if name not in ended])
     return len(rows)
 
 
@@ -101,6 +122,16 @@ def verify(path: PathLike, *, thorough: bool = True) -> list[str]:
     return folder.consistently(check)
 
 
+def _unfinished_places(collection: Collection) -> list[str]:
+    """The folders that stopped jobs named, and the first of the single files or keys of each source."""
+    roots, groups = collection.roots, dict[str, list[str]]()
+    for name in collection.manifest.unfinished_sources:
+        label, _ = roots.split(name) or (ANY_KEY, name)
+        place = f"key {name}" if label == ANY_KEY else os.path.normpath(roots.locate(name) or name)
+        groups.setdefault(place if label == ANY_KEY or os.path.isdir(place) else label, []).append(place)
+    return [places[0] + " and others" * (len(places) > 1) for places in groups.values()]
+
+
 def describe_index(path: PathLike) -> list[tuple[str, object]]:
     """Facts about a stored index, as names and values."""
     collection = _opened(path, salvage=True)
@@ -109,7 +140,7 @@ def describe_index(path: PathLike) -> list[tuple[str, object]]:
     if collection.damaged or verify(path, thorough=size < _QUICKLY_READ_BYTES):
         state = "damaged: run gpuret verify"
     else:
-        state = "unfinished: run gpuret index again" if manifest.unfinished else "complete"
+        state = "complete" if manifest.is_complete else "unfinished: run gpuret index again"
     left_out, method = int(table.files["left_out"].sum()), collection.settings.method
     # Imported vectors have no use for the picture rules.
     settings = {"method": method.name, **options_of(method)} if isinstance(method, Vectors) else manifest.settings
@@ -118,6 +149,7 @@ def describe_index(path: PathLike) -> list[tuple[str, object]]:
         ("pictures", len(table.names)),
         *([("left out", f"{left_out} tiles or pages")] if left_out else []),
         ("state", state),
+        *(("unfinished", place) for place in _unfinished_places(collection)),
         *([("missing", method.reason)] if isinstance(method, MissingMethod) else []),
         ("shards", f"{len(manifest.shards)}, {size_text(size)}"),
         *((name, f"{value!s:.100}") for name, value in settings.items() if value is not None),

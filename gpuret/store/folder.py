@@ -65,9 +65,9 @@ class Folder:
                     raise
 
     def warn_if_unfinished(self, manifest: Manifest) -> None:
-        """Say so if the index lacks rows that its latest job has yet to add."""
-        if manifest.unfinished:
-            log.warning("%s is still being indexed, or its job was stopped; run that job again to finish it", self.path)
+        """Say so if the index lacks rows that a job has yet to add."""
+        if not manifest.is_complete:
+            log.warning("%s is still being indexed, or a job was stopped; gpuret info says what to finish", self.path)
 
     def _own(self, name: str) -> Path:
         path = self.path / name
@@ -121,7 +121,10 @@ class Folder:
                     data = _verified(whole.numpy().data, blob.checksum)
                     try:
                         tensors.update(safetensors.torch.load_file(path))
-                    except FileNotFoundError:  # deleted since, so only this mapping still has it
+                    except (OSError, RuntimeError):  # torch opens it a second time, and raises the latter
+                        if path.exists():
+                            raise
+                        # A writer has deleted it, so only this mapping still has it.
                         tensors.update(safetensors.torch.load(data.tobytes()))
                 held.clear()
             return _features(tensors)

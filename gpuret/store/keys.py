@@ -94,15 +94,17 @@ class Keys(Sequence[str]):
     def named_rows(self, names: Iterable[str]) -> np.ndarray:
         """The rows to remove for some keys, where a file's or a page's name stands for all its rows.
 
-        Raises UsageError for a name that is not in the index.
+        So does a folder's name with a slash at its end. Raises UsageError for a name that is not in the index.
         """
         names = list(map(str, names))
         files, rows = self.table.names.find(names), self.find(names)
         found = [self.table.rows_of(files[files >= 0]), rows[(files < 0) & (rows >= 0)]]
         others = [names[position] for position in np.flatnonzero((files < 0) & (rows < 0))]
         for name, page in zip(others, self._rows_of_pictures(others)):
-            require(page, f"key {name!r} is not in the index, so nothing was removed")
-            found.append(np.array(page))
+            below = self.table.rows_of(self.table.names.below(name.removesuffix("/"))) if not page else ()
+            hint = "; end a folder's name with / to remove all below it" * bool(len(below))
+            found.append(np.array(below if name.endswith("/") else page, np.int64))
+            require(len(found[-1]), f"key {name!r} is not in the index, so nothing was removed{hint}")
         return np.unique(np.concatenate(found))
 
     def _rows_of_pictures(self, pictures: list[str]) -> list[range]:

@@ -17,6 +17,7 @@ from gpuret.store.settings import Settings
 
 FORMAT, VERSION = "gpuret-index", 2
 MAX_BYTES = 64 << 20
+_OPTIONAL = ("unfinished_sources", "mounts")  # left out if empty, since earlier releases refuse them
 SHARD_NAME = r"^[0-9a-f]{16}\.safetensors\Z"
 
 
@@ -90,6 +91,8 @@ class Manifest(Struct, forbid_unknown_fields=True):
     compacted_from: str | None = None
     epoch: int = 0
     unfinished: bool = False
+    unfinished_sources: list[str] = []
+    mounts: dict[str, int] = {}
     churn: int = 0
     shards: list[Shard] = []
     table: Table | None = None
@@ -99,6 +102,17 @@ class Manifest(Struct, forbid_unknown_fields=True):
         """`settings` as objects. Raises UsageError if this version does not know them."""
         return Settings.from_values(self.settings, stored=True)
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether no job has left anything undone."""
+        return not (self.unfinished or self.unfinished_sources)
+
+    def leave_unfinished(self, names: list[str]) -> None:
+        """Shorten `unfinished_sources`. Once none is left, nor is a stopped job."""
+        if self.unfinished_sources and not names:
+            self.unfinished = self.ranges_checked = False
+        self.unfinished_sources = names
+
     def blobs(self) -> list[Blob]:
         """Every file that the manifest names."""
         calibration = [self.calibration, *self.calibration.vectors] if self.calibration else []
@@ -107,6 +121,7 @@ class Manifest(Struct, forbid_unknown_fields=True):
     def encode(self) -> bytes:
         """The bytes of manifest.json."""
         body = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(self)}
+        body = {name: value for name, value in body.items() if value or name not in _OPTIONAL}
         data = json.dumps(body | {"checksum": _body_checksum(body)}, indent=1).encode()
         if len(data) > MAX_BYTES:
             raise StoreError("the manifest would pass its limit of 64 MiB; run gpuret compact")

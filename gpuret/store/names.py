@@ -55,6 +55,16 @@ class Names:
         joined = bytearray().join(text[start:end] for start, end in runs)
         return Names(np.frombuffer(joined, np.uint8), (ends - starts).cumsum(), self.hashes[which])
 
+    def below(self, folder: str, among: np.ndarray | None = None) -> np.ndarray:
+        """The positions, `among` some or all, of the names that start with a folder's name and a slash."""
+        prefix = f"{folder}/".encode(*_CODEC)
+        among = np.arange(len(self)) if among is None else among
+        starts, ends = self._bounds(among)
+        found = np.flatnonzero(ends - starts >= len(prefix))
+        for offset, byte in reversed(list(enumerate(prefix))):  # names differ most at the end
+            found = found[self.text[starts[found] + offset] == byte]
+        return among[found]
+
     @cached_property
     def _by_hash(self) -> np.ndarray:
         return np.argsort(self.hashes)
