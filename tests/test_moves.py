@@ -1,5 +1,6 @@
 """Files and sources that have moved keep their rows, and nothing that is only out of reach loses any."""
 
+import io
 import os
 import shutil
 import tarfile
@@ -15,6 +16,7 @@ from PIL import Image
 
 import gpuret
 from gpuret import Index, index_into
+from gpuret.ingest.digests import old_digest_of
 from gpuret.store.folder import Folder
 from tests.pictures import assert_same_index, assert_same_rows, texture, textures, write_folder
 
@@ -73,7 +75,7 @@ def test_a_source_that_moved_whole_is_not_extracted_again(copied, folder, tmp_pa
     index_into(tmp_path / "i", folder, method="weibull")
     (folder / "kind0" / "0.png").unlink()
     before = catch_up(folder)
-    shutil.move(folder, tmp_path / "new") if not copied else shutil.copytree(folder, tmp_path / "new")
+    (shutil.copytree if copied else shutil.move)(folder, tmp_path / "new")
     shutil.rmtree(folder, ignore_errors=True)
     extracted.clear()
     after = catch_up(tmp_path / "new")
@@ -170,6 +172,16 @@ def test_a_folder_is_removed_only_by_a_name_that_ends_in_a_slash(folder):
     with pytest.raises(gpuret.UsageError, match="not in the index"):
         index.remove("pictures/kind/")
     assert len(index.remove("pictures/kind1/")) == 8
+
+
+def test_a_moved_file_of_a_format_1_index_leaves_no_old_key(folder, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("gpuret.ingest.opening.digest_of", lambda data: old_digest_of(io.BytesIO(data))[0])
+        index_into(tmp_path / "i", folder, method="weibull")
+    (folder / "kind0" / "0.png").rename(folder / "kind1" / "a.png")
+    done = index_into(tmp_path / "i", folder)
+    assert (done.indexed, done.unchanged) == (1, 11)
+    assert_same_rows(Index.load(tmp_path / "i"), Index.build(folder, "weibull"))
 
 
 EDITS = st.tuples(st.sampled_from(["move", "swap", "copy", "write", "delete"]), st.integers(0, 5), st.integers(0, 5))

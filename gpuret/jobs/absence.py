@@ -40,7 +40,10 @@ class Absence:
         files = np.flatnonzero(~self._selection.is_seen & (table.files["digest"] != 0))
         if len(folders) > _FEW_FOLDERS:
             return files
-        return np.unique(np.concatenate([table.names.below(folder, files) for folder in folders]))
+        is_below = np.zeros(len(table.names), bool)
+        for folder in folders:
+            is_below[table.names.below(folder, files)] = True
+        return np.flatnonzero(is_below)
 
     def gone(self, thorough: bool) -> np.ndarray:
         """The index's files that the job's sources speak for, and that were deleted.

@@ -69,7 +69,7 @@ class Adding:
         self._extraction.close()
 
     def listings(self, images: Images, keys: Sequence[str] | None) -> Iterator[Listing]:
-        """What there is to read."""
+        """What there is to read. Files that have moved get their new names, and the sources count as unfinished."""
         if keys is not None:
             self.lister.roots, self.lister.reattach = Roots(), None  # such files belong to no source
         naming = self.selection.naming(keys)
@@ -78,9 +78,8 @@ class Adding:
         was_checked, held = bool(self._folder) and manifest.ranges_checked, list[Listing]()
 
         def ready(todo: Listing) -> Listing:
-            is_resumed = was_checked and not (
-                self._left_unfinished and manifest.unfinished_sources != self._left_unfinished
-            )
+            # What a stopped job found of its value range holds only for its own sources.
+            is_resumed = was_checked and self._left_unfinished in ([], manifest.unfinished_sources)
             # A few new files in an indexed source are no sample of their own, and may all be dark.
             are_few = 10 * selection.new <= selection.unchanged + selection.moved
             self._extraction.reader.are_indexed = is_resumed or are_few or bool(self._collection.damaged)
