@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, overload
@@ -17,6 +18,11 @@ from gpuret.runtime.files import PathLike
 
 LABEL_HEADINGS = ("label", "class", "category", "labels", "classname", "group", "type")
 _AMBIGUOUS = "\0"
+_SPLIT = re.compile(
+    r"(?:.*[ _-])?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing)?))"
+    r"(?:[ _-]?(?:set|data|images|\d+))?",
+    re.IGNORECASE,
+)
 _PAGE = re.compile(r"#page\d+\Z")
 
 
@@ -34,6 +40,7 @@ def labels_for(index: Index, labels: PathLike, partial: bool) -> list[str | None
 def labels_for(index: Index, labels: PathLike, partial: bool = False) -> list[str] | list[str | None]:
     """Each row's label: by "source" (the picture a tile came from), by "folder", or from a list of names and labels.
 
+    Sibling folders such as train, val and test are splits and not classes, so train/a and val/a are one class.
     A row that the list leaves out is an error or, with `partial`, has the label None. Raises GpuretError if the
     list is ambiguous, or has labels that differ only in spelling.
     """
@@ -42,7 +49,9 @@ def labels_for(index: Index, labels: PathLike, partial: bool = False) -> list[st
     if labels == "source":
         return pictures
     if labels == "folder":
-        return [posixpath.dirname(name) for name in pictures]
+        folders = [posixpath.dirname(name) for name in pictures]
+        classes = _folder_classes(set(folders))
+        return [classes[folder] for folder in folders]
     path, keys = Path(labels), index.keys
     files = [_PAGE.sub("", picture) for picture in pictures]
     given = _read_labels(path, _Names({*keys, *pictures, *files}))
@@ -53,6 +62,20 @@ def labels_for(index: Index, labels: PathLike, partial: bool = False) -> list[st
         )
     _check_spellings(path, (label for label in dict.fromkeys(found) if label))
     return found
+
+
+def _folder_classes(folders: set[str]) -> dict[str, str]:
+    """The class of each folder: its path, without the parts that divide a collection into train, val and test."""
+    classes: dict[str, tuple[str, ...]] = dict.fromkeys(folders, ())
+    paths = {folder: folder.split("/") for folder in folders}
+    for depth in range(max(map(len, paths.values()), default=0)):
+        splits = {folder: _SPLIT.fullmatch(path[depth]) for folder, path in paths.items() if depth < len(path)}
+        kinds = Counter(parent for parent, _ in {(classes[one], s.lastgroup) for one, s in splits.items() if s})
+        for folder, split in splits.items():
+            if not split or kinds[classes[folder]] < 2:  # alone among its siblings, "train" is a class
+                classes[folder] += (paths[folder][depth],)
+    has_classes = len(set(classes.values())) > 1
+    return {folder: (has_classes and "/".join(parts)) or folder for folder, parts in classes.items()}
 
 
 class _Paths:
