@@ -6,12 +6,14 @@ import json
 import pickle
 from functools import partial
 from html.parser import HTMLParser
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy import ndimage
 from sklearn.metrics import adjusted_rand_score
 
 import gpuret
@@ -143,6 +145,181 @@ def test_wrong_labels_lead_the_list(index):
     assert found.labels == KINDS.tolist() and set(found.suspects) == {index.keys[3], index.keys[20]}
     assert [row[0] for row in found.rows()][:2] == found.suspects
     assert (found.doubt > 0.5).nonzero().flatten().tolist() == [3, 20]
+
+
+def write(folder, pictures):
+    """Save pictures by their paths within a folder."""
+    for name, pixels in pictures.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / name)
+    return folder
+
+
+def blobs(sizes, spread, seed=0):
+    """Vectors of 16 numbers around a random centre for each size, and their centres' numbers."""
+    random, kinds = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
+    return random.normal(size=(len(sizes), 16))[kinds] + random.normal(0, spread, (len(kinds), 16)), kinds
+
+
+def test_only_confident_disagreements_are_suspects():
+    vectors, kinds = blobs([30] * 10, 1.0)
+    spoilt, changed = kinds.copy(), np.arange(5, 300, 20)
+    spoilt[changed] = (kinds[changed] + 3) % 10
+    found = gpuret.classify(Index.from_vectors(vectors), spoilt)
+    named = np.isin(np.array(found.suspects, int), changed)
+    assert (np.array(found.labels, object) != spoilt).sum() > 30 and named.mean() >= 0.7 and named.sum() >= 8
+    assert [row[0] for row in found.brief()[1]] == found.suspects
+
+
+@pytest.mark.parametrize("tile", [None, 32])
+@pytest.mark.parametrize("twin", ["twin.png", "twin.bmp"])
+def test_twins_with_two_labels_conflict_and_do_not_vote_for_each_other(twin, tile, tmp_path, device):
+    pictures = {f"{name}/{n}.png": texture(kind, n) for kind, name in enumerate("abc") for n in range(7)}
+    pictures |= {f"b/{twin}": texture(0, 3)} | {f"c/stray{n}.png": texture(1, 30) for n in range(12)}
+    built = Index.build(write(tmp_path / "p", pictures), "weibull", tile=tile, device=device)
+    found = gpuret.classify(built, "folder")
+    assert found.conflicts == [["p/a/3.png", f"p/b/{twin}"]] and "1 conflict" in found.summary()
+    assert set(found.suspects) == {f"p/b/{twin}", *(f"p/c/stray{n}.png" for n in range(12))}
+    rivals = {row["picture"]: row["conflict"] for row in found.records() if row["conflict"]}
+    assert rivals == {"p/a/3.png": f"p/b/{twin}", f"p/b/{twin}": "p/a/3.png"}
+    assert "Conflicts" in parsed(found.to_html())[1]
+
+
+def test_a_check_of_nothing_but_twins():
+    built = Index.build([texture(0)] * 3 + [texture(2)] * 3, "weibull")
+    assert gpuret.classify(built, [0] * 3 + [2] * 3).suspects == []
+    assert gpuret.classify(built, [0, 1] * 3).conflicts == [built.keys[:3], built.keys[3:]]
+
+
+@pytest.mark.parametrize("how", [{}, {"tile": 32}, {"tile": 32, "stride": 6}], ids=["whole", "tiles", "many tiles"])
+def test_a_query_in_the_index_is_scored_without_its_own_rows(how, tmp_path, device):
+    pictures = {f"{n}.png": texture(0, n, 80, 80) for n in range(7)}
+    for pixels in pictures.values():
+        pixels[:32, :32] = 0  # a tile that all have does not make them twins
+    folder = write(tmp_path / "good", pictures)
+    write(tmp_path, {"copy.png": pictures["4.png"], "copy.bmp": pictures["4.png"]})
+    built, new = Index.build(folder, "weibull", device=device, **how), texture(0, 9, 80, 80)
+    new[:32, :32] = 0
+    queries = [folder / "4.png", new, tmp_path / "copy.png", tmp_path / "copy.bmp", pictures["4.png"]]
+    found = gpuret.outliers(built, queries).row_scores.view(5, -1)
+    assert_close(found[1], gpuret.outliers(built, [new]).row_scores)
+    expected = gpuret.outliers(built.remove("good/4.png"), folder / "4.png").row_scores
+    assert_close(found[[0, 2, 3, 4]], expected.expand(4, -1))
+
+
+def test_own_rows_of_vectors_and_of_an_only_picture():
+    vectors = blobs([20], 1.0)[0] + 1e7
+    built = Index.from_vectors(vectors)
+    assert_close(gpuret.outliers(built, vectors[3:6]).scores, gpuret.outliers(built).scores[3:6])
+    assert gpuret.outliers(built, vectors[3] + 0.01, k=1).scores < 0.1
+    alone = Index.build([scene()], "weibull", tile=32, stride=16)
+    assert_close(gpuret.outliers(alone, [scene()]).row_scores, gpuret.outliers(alone, k=5).row_scores)
+
+
+def test_a_query_in_the_index_does_not_vote_for_itself(index):
+    spoilt, query = KINDS.copy(), textures(3, 8)[3]
+    spoilt[3] = 1
+    assert gpuret.classify(index, spoilt, query).labels == [0]
+    spoilt[3] = 7  # its class's only example
+    assert gpuret.classify(index, spoilt, query).labels == [7]
+
+
+@pytest.mark.parametrize("sample", [2048, 400])
+def test_a_rare_kind_cannot_hide_itself(sample, monkeypatch, device):
+    monkeypatch.setattr(import_module("gpuret.tasks.outliers"), "_SAMPLE", sample)
+    random = np.random.default_rng(1)
+    kinds = [3 * random.normal(size=16) + random.normal(0, spread, (20, 16)) for spread in (0, 0.05)]
+    built = Index.from_vectors(np.concatenate([*kinds, blobs([400] * 5, 0.6)[0], [np.full(16, 2)]]), device=device)
+    assert set(gpuret.outliers(built).order[:41]) == {*range(40), 2040}
+    assert set(gpuret.outliers(built, k=5).order[-40:]) == set(range(40))
+
+
+def test_a_rare_kind_of_large_pictures_cannot_hide_its_tiles():
+    pictures = [texture(2, n, 96, 96) for n in range(2)] + [texture(0, n, 32, 32) for n in range(200)]
+    assert set(gpuret.outliers(Index.build(pictures, "weibull", tile=32)).order[:2]) == {0, 1}
+
+
+@pytest.mark.parametrize(("repeats", "noise"), [(4, 0), (4, 0.05), (16, 0), (16, 0.05)])
+def test_repeats_do_not_break_the_clusters(repeats, noise, device):
+    vectors, kinds = blobs([50, 15, 15, 10], 0.4)
+    vectors = np.tile(vectors, (repeats, 1)) + np.random.default_rng(1).normal(0, noise, (90 * repeats, 16))
+    built, kinds = Index.from_vectors(vectors, device=device), np.tile(kinds, repeats)
+    assert adjusted_rand_score(kinds, gpuret.cluster(built, 4).labels) == 1
+    if repeats < 10 or not noise:
+        found = gpuret.cluster(built)
+        assert len(found.members) < 8 and all(len(set(kinds[rows])) == 1 for rows in found.members)
+
+
+def test_tight_classes_and_many_copies_are_not_taken_for_repeats():
+    vectors, kinds = blobs([10] * 30 + [120], 0.2)
+    vectors[300:] = vectors[300]
+    assert adjusted_rand_score(kinds, gpuret.cluster(Index.from_vectors(vectors)).labels) == 1
+
+
+def test_a_wide_area_of_a_like_texture_does_not_outrank_a_true_patch():
+    def grain(side, smoothness, seed):
+        noise = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(side, side)), smoothness)
+        return (128 + 30 * noise / noise.std()).clip(0, 255).astype(np.uint8)
+
+    scenes = [grain(160, 0.4, seed) for seed in range(3)]
+    for seed, pixels in enumerate(scenes):
+        pixels[33:65, 48:96] = grain(48, 1.5, 10 + seed)[:32]
+    built = Index.build([*scenes, grain(256, 2, 20)], "signature", tile=32, stride=16)
+    (regions,) = gpuret.locate(built, grain(64, 1.5, 30), k=3).regions
+    assert sorted(one.picture for one in regions) == ["0", "1", "2"]
+
+
+def test_tables_give_paths_and_each_tiles_box_on_disk(tmp_path):
+    pictures = {"a/0.png": texture(0, 0, 128, 192), "b/0.png": texture(2, 0, 128, 192)}
+    folder = write(tmp_path / "p", {name: pixels.repeat(2, 0).repeat(2, 1) for name, pixels in pictures.items()})
+    built, path = Index.build(folder, "weibull", tile=64, max_side=192), str(folder / "a" / "0.png")
+    boxes = [[left, top, 128, 128] for top in (0, 128) for left in (0, 128, 256)]
+    classes, clusters = gpuret.classify(built, "folder", path), gpuret.cluster(built)
+    for result in (classes, clusters):
+        records, table = list(result.records())[:6], result.to_arrow().to_pylist()[:6]
+        assert [(one["key"], one["path"], one["box"]) for one in records] == list(zip(built.keys, [path] * 6, boxes))
+        assert [[one[name] for name in ("left", "top", "width", "height")] for one in table] == boxes
+    assert classes.to_arrow()["label"].to_pylist() == classes.row_labels and len(list(classes.brief()[1])) == 1
+    assert gpuret.outliers(built, [path, scene()]).to_arrow().sort_by("key")["path"].to_pylist() == [None, path]
+    assert gpuret.locate(built, path, k=1).to_arrow()["path"].to_pylist() == [path]
+
+
+@pytest.mark.parametrize("tile", [None, 32])
+def test_a_saved_result_is_a_list_of_labels(tile, tmp_path):
+    folder = write(tmp_path / "p", {f"{kind}-{n}.png": texture(kind, n) for kind in (0, 2) for n in range(3)})
+    built = Index.build(folder, "weibull", tile=tile)
+    found = gpuret.classify(built, {"p/0-0.png": "oak", "p/2-0.png": "ash"}, unknown=False)
+    found.save(tmp_path / "found.csv")
+    assert gpuret.labels_for(built, tmp_path / "found.csv") == found.row_labels
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        ("d/train/a d/train/b d/val/a d/Test/b", "d/a d/b d/a d/b"),
+        ("train/a train/b val/a", "a b a"),
+        ("d/a/train d/a/test d/b/train d/b/test", "d/a d/a d/b d/b"),
+        ("x_train/x_train/a x_test/x_test/a x_test/x_test/b", "a a b"),
+        ("train2017/cats/black val2017/cats/black val2017/dogs/black", "cats/black cats/black dogs/black"),
+        ("train/train train/car val/train", "train car train"),
+        ("d/cats/black d/dogs/black", "d/cats/black d/dogs/black"),
+        ("d/toy_train d/train d/car", "d/toy_train d/train d/car"),
+        ("d/train d/test", "d/train d/test"),
+    ],
+)
+def test_splits_are_not_classes(folders, classes):
+    keys = [f"{folder}/0.png" for folder in folders.split()]
+    assert gpuret.labels_for(Index.from_vectors(np.eye(len(keys)), keys), "folder") == classes.split()
+
+
+def test_split_folders_have_no_suspects(tmp_path):
+    names = [f"{'train' if n % 3 else 'val'}/{kind}/{n}.png" for n, kind in enumerate(KINDS)]
+    folder = write(tmp_path, dict(zip(names, textures(3, 8))))
+    for sources in (folder, [folder / "train", folder / "val"]):
+        built = Index.build(sources, "weibull")
+        found = gpuret.classify(built, "folder")
+        assert len(set(found.given_labels)) == len(gpuret.evaluate(built, "folder").per_class) == 3
+        assert found.labels == found.given_labels and not found.suspects
 
 
 def test_tiles_give_a_class_map(device):
@@ -298,7 +475,12 @@ def test_commands_write_every_form_and_keep_names_as_text(command, cli, tmp_path
     assert any(cell.startswith("'=cmd") for cell in cells) and not any(cell.startswith("=") for cell in cells)
     first = json.loads(Path("out.json").read_bytes())[0]
     if command[0] == "locate":
-        assert list(first) == ["query", "regions"] and list(first["regions"][0]) == ["picture", "box", "distance"]
+        assert list(first) == ["query", "regions"] and list(first["regions"][0]) == [
+            "picture",
+            "box",
+            "distance",
+            "path",
+        ]
     if command[0] == "duplicates":
         assert len(Path("drop.txt").read_text("utf-8").splitlines()) == 1
 

@@ -18,9 +18,19 @@ from gpuret.jobs.snapshot import Snapshot
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.feature_table import FeatureTable
-from gpuret.tasks.classes import Classes
-from gpuret.tasks.neighbours import Nearest, closeness, nearest, nearest_apart, nearest_elsewhere
+from gpuret.tasks.classes import Classes, Twins
+from gpuret.tasks.neighbours import (
+    Nearest,
+    closeness,
+    narrowed,
+    nearest,
+    nearest_apart,
+    nearest_elsewhere,
+    searched_again,
+    taken,
+)
 from gpuret.tasks.pictures import Pictures
+from gpuret.tasks.twins import first_twins, own_pictures
 
 VOTERS = 10
 _SHARPNESS = 8  # a voter 9% farther than the nearest has half its weight
@@ -44,7 +54,9 @@ def classify(
 
     `labels` is "folder", "source" or a CSV file; a sequence with a label or None for each row or each picture; or a
     mapping from keys to labels. What resembles no labelled row is "unknown", or without `unknown` gets the nearest
-    class. Raises UsageError for labels that do not fit, and ImageError for a query that cannot be used. Without
+    class. A query that is in the index does not vote for itself, unless it is its class's only picture.
+
+    Raises UsageError for labels that do not fit, and ImageError for a query that cannot be used. Without
     `strict`, such a query is listed in the result's `skipped`, unless no other is left.
     """
     now = index.snapshot()
@@ -54,32 +66,55 @@ def classify(
     require(len(labelled), "no row of the index has a label; give some of its pictures one")
     is_check = queries is None and len(labelled) == len(given)
     require(not is_check or len(names) > 1, f"every row has the label {names[0]!r}; give queries, or other labels")
-    search = nearest_elsewhere if _classes_span_pictures(given[labelled], indexed.of_row[labelled]) else nearest_apart
-    among_labelled = partial(search, now.engine, indexed, among=labelled)
+    spans_pictures = _classes_span_pictures(given[labelled], indexed.of_row[labelled])
+    search = partial(nearest_elsewhere if spans_pictures else nearest_apart, now.engine, indexed)
     if queries is None:
         asked = labelled if is_check else np.flatnonzero(given < 0)
         features, known = now.engine.features.select(asked), given
     else:
-        pictures, found = Pictures.of_queries(now, queries, value_range, workers=workers, strict=strict)
-        features = FeatureTable.of(found.features)
+        pictures, described = Pictures.of_queries(now, queries, value_range, workers=workers, strict=strict)
+        features = FeatureTable.of(described.features)
         asked, known = np.arange(len(features)), np.full(len(features), -1)
 
     with true_float32():
+        twins = None
         if is_check:
-            distances, voters = among_labelled(asked, k=VOTERS)
+            (distances, voters), twins = _other_voters(now, indexed, given, search)
         else:
-            distances, voters = nearest(now.engine, features, labelled, VOTERS)
+            distances, voters = found = nearest(now.engine, features, labelled, VOTERS)
+            if queries is not None:
+                own = own_pictures(now, indexed, pictures, features, found)
+                is_barred = np.isin(own.owners, _dispensable(given[labelled], indexed.of_row[labelled]))
+                elsewhere = partial(nearest_elsewhere, now.engine, indexed, among=labelled, k=VOTERS)
+                distances, voters = searched_again(found, is_barred, lambda which: elsewhere(own.take(which)))
         row_classes = torch.from_numpy(given).to(voters.device)
-        classes, weights = row_classes[voters], closeness(distances, distances[:, :1], _SHARPNESS)
+        # In a check the three nearest have equal weight, so that no one neighbour makes a label suspect.
+        reference = distances[:, :3].where(distances[:, :3].isfinite(), 0).amax(1) if is_check else distances[:, 0]
+        classes, weights = row_classes[voters], closeness(distances, reference[:, None], _SHARPNESS)
         if is_check:  # a voter counts for as much as its own neighbours agree with its label
             weights *= (_shares(weights) * (classes == row_classes[:, None])).sum(1).add_(_LEAST_TRUST)[voters]
         is_unknown = distances[:, 0].isinf()
         if unknown:
-            spacing = _spacing(distances) if is_check else _spacing_at(voters, distances, labelled, among_labelled)
+            spacing = _spacing(distances) if is_check else _spacing_at(voters, distances, labelled, search)
             is_unknown |= distances[:, 0] > _reach(distances, voters, spacing, _sample(labelled))
         shares = _shares(weights).masked_fill_(is_unknown[:, None], 0)
     votes = _votes(asked, classes.cpu().numpy(), shares.cpu().numpy(), known, len(names), is_check)
-    return Classes.from_votes(votes, known, names, pictures, is_check)
+    return Classes.from_votes(votes, known, names, pictures, twins)
+
+
+def _other_voters(
+    now: Snapshot, pictures: Pictures, given: np.ndarray, search: Callable[..., Nearest]
+) -> tuple[Nearest, Twins]:
+    """For a check, each row's voters. Twins have one vote between them, and none if their labels conflict."""
+    rows = np.arange(len(given))
+    found = search(rows, rows, VOTERS)
+    first_rows = first_twins(now, pictures, found)
+    firsts = pictures.of_row[first_rows]
+    is_disputed = np.isin(firsts, firsts[given != given[first_rows]])
+    distinct = np.flatnonzero(first_rows == rows)
+    found = narrowed(found, distinct, distinct[~is_disputed[distinct]], search)
+    starts = pictures.starts[:-1]
+    return taken(found, np.searchsorted(distinct, first_rows)), Twins(firsts[starts], is_disputed[starts])
 
 
 def _row_labels(index: Index, now: Snapshot, pictures: Pictures, labels: Any) -> list[Any]:
@@ -111,6 +146,12 @@ def _classes_span_pictures(classes: np.ndarray, pictures: np.ndarray) -> bool:
     return bool((pictures_in_class > 1).mean() > 0.5)
 
 
+def _dispensable(classes: np.ndarray, pictures: np.ndarray) -> np.ndarray:
+    """The pictures whose classes all have other pictures too. A class's only example must be left to stand for it."""
+    classes, pictures = np.divmod(np.unique(classes << 32 | pictures), 1 << 32)
+    return np.setdiff1d(pictures, pictures[np.bincount(classes)[classes] == 1])
+
+
 def _shares(weights: Tensor) -> Tensor:
     return (weights / weights.sum(1, keepdim=True)).nan_to_num_(0)
 
@@ -129,7 +170,7 @@ def _spacing_at(voters: Tensor, distances: Tensor, labelled: np.ndarray, search:
     witnesses = voters[:, :_WITNESSES][distances[:, :_WITNESSES].isfinite()].unique().cpu().numpy()
     rows = np.union1d(witnesses, _sample(labelled))
     spacing = distances.new_full((labelled[-1] + 1,), torch.inf)
-    spacing[torch.from_numpy(rows).to(spacing.device)] = _spacing(search(rows, k=_WITNESSES, quiet=True)[0])
+    spacing[torch.from_numpy(rows).to(spacing.device)] = _spacing(search(rows, labelled, _WITNESSES, quiet=True)[0])
     return spacing
 
 

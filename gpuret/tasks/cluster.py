@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -19,14 +19,19 @@ from gpuret.report.views import Shown
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import check_count, require
 from gpuret.search.engine import Engine
-from gpuret.tasks.neighbours import closeness, nearest_apart, nearest_elsewhere
-from gpuret.tasks.pictures import Pictures
+from gpuret.tasks.compactness import compacted, squared_lengths
+from gpuret.tasks.neighbours import Nearest, closeness, narrowed, nearest_apart, nearest_elsewhere
+from gpuret.tasks.pictures import BOX_COLUMNS, Pictures, places, with_box
 
 NEIGHBOURS = 10
 TYPICAL_SHOWN = 8
 _FULL_WEIGHT = 3  # a row's edges to this many neighbours weigh 1, and the rest less as they lengthen
 _LEAST_WEIGHT = 1e-6
 _RESOLUTION_STEPS = 7
+# Here and there a small class is as tight as near repeats are, so these count only where they are common.
+# With a count they need not, since k-means takes over where they break the graph.
+_REPEAT, _NEAR_REPEAT, _COMMON = 0.1, 0.4, 0.2
+_MOST_REPEATS, _MOST_NEAR_REPEATS, _REPEATS_SHARE = 100, 7, 0.05
 
 
 def cluster(index: Index, n: int | None = None, *, resolution: float | None = None, seed: int = 0) -> "Clusters":
@@ -46,23 +51,47 @@ def cluster(index: Index, n: int | None = None, *, resolution: float | None = No
         require(n is None, "give n or resolution, not both")
         require(isinstance(resolution, Real) and 0 < resolution < math.inf, f"resolution={resolution} must be above 0")
     with true_float32():
-        graph = _graph(now.engine, pictures)
+        search = partial(nearest_apart, now.engine, pictures)  # overlapping tiles are alike whatever they show
+        found = search(rows, rows, NEIGHBOURS)
+        firsts = _first_repeats(now.engine, found, _NEAR_REPEAT, _MOST_NEAR_REPEATS)
+        if n is not None or (firsts != rows).mean() < _COMMON:
+            firsts = _first_repeats(now.engine, found, _REPEAT, _MOST_REPEATS)
+        if (firsts == rows).sum() < (n or 1):
+            firsts = rows
+        distinct = np.flatnonzero(firsts == rows)
+        graph = _graph(narrowed(found, distinct, distinct, search), distinct)
         if n is None:
             labels = _communities(graph, resolution or 1, seed)
         else:
-            labels = _merged(_at_least(graph, n, seed), n, graph, now.engine, pictures)
-    by_size = np.argsort(-np.bincount(labels), kind="stable")
-    labels = np.argsort(by_size)[labels]
-    return Clusters(labels.tolist(), _typical_first(graph, labels), now.shown)
+            labels = _merged(_at_least(graph, n, seed), n, graph, now.engine, pictures, distinct)
+            labels = compacted(labels, graph, now.engine, distinct, now.table.tiled)
+    nodes = np.searchsorted(distinct, firsts)
+    strength, labels = _strength(graph, labels)[nodes], labels[nodes]
+    labels = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
+    return Clusters(labels.tolist(), np.lexsort((-strength, firsts != rows, labels)), now.shown)
 
 
-def _graph(engine: Engine, pictures: Pictures) -> csr_array:
-    """The symmetric (N, N) graph. Overlapping tiles are not joined, since they are alike whatever they show."""
-    rows = np.arange(len(engine))
-    distances, columns = nearest_apart(engine, pictures, rows, rows, NEIGHBOURS)
+def _first_repeats(engine: Engine, found: Nearest, gap: float, most: int) -> np.ndarray:
+    """For each of N rows the first row that it repeats, or itself. Repeats would have only each other as neighbours.
+
+    They lie within `gap` of the way to the next row. More than `most`, or a large share of all, stay a cluster.
+    """
+    squared, columns = squared_lengths(engine, found[0]).cpu().numpy(), found[1].cpu().numpy()
+    is_gap = (squared[:, :-1] <= gap**2 * squared[:, 1:]) & np.isfinite(squared[:, 1:])
+    is_repeat = np.logical_or.accumulate(is_gap[:, ::-1], 1)[:, ::-1]
+    edges = is_repeat.nonzero()[0], columns[:, :-1][is_repeat]
+    count = len(columns)
+    sets = connected_components(csr_array((np.ones(len(edges[0])), edges), (count, count)), directed=False)[1]
+    _, firsts, sizes = np.unique(sets, return_index=True, return_counts=True)
+    return np.where(sizes[sets] <= min(most, _REPEATS_SHARE * count), firsts[sets], np.arange(count))
+
+
+def _graph(found: Nearest, rows: np.ndarray) -> csr_array:
+    """The symmetric (M, M) graph of some rows, from their neighbours among themselves."""
+    distances, columns = found
     weights = closeness(distances, distances[:, _FULL_WEIGHT - 1, None], 2).clamp_min(_LEAST_WEIGHT)
     exists = distances.isfinite().cpu().numpy()
-    edges = exists.nonzero()[0], columns.cpu().numpy()[exists]
+    edges = exists.nonzero()[0], np.searchsorted(rows, columns.cpu().numpy()[exists])
     graph = csr_array((weights.double().cpu().numpy()[exists], edges), shape=(len(rows), len(rows)))
     return graph + graph.T
 
@@ -92,31 +121,39 @@ def _at_least(graph: csr_array, n: int, seed: int) -> np.ndarray:
     return best
 
 
-def _merged(labels: np.ndarray, n: int, graph: csr_array, engine: Engine, pictures: Pictures) -> np.ndarray:
+def _merged(
+    labels: np.ndarray, n: int, graph: csr_array, engine: Engine, pictures: Pictures, rows: np.ndarray
+) -> np.ndarray:
     """Join the communities whose most typical rows are nearest, until n are left. The graph need not connect them."""
     while (count := labels.max() + 1) > n:
-        order = _typical_first(graph, labels)
+        order = np.lexsort((-_strength(graph, labels), labels))
         typical = np.sort(order[np.searchsorted(labels[order], np.arange(count))])
-        found = nearest_elsewhere(engine, pictures.as_rows(), typical, typical, 1, quiet=True)
+        found = nearest_elsewhere(engine, pictures.as_rows(), rows[typical], rows[typical], 1, quiet=True)
         distances, others = (part[:, 0].cpu().numpy() for part in found)
         closest = np.argsort(distances, kind="stable")[: (count - n + 1) // 2]
-        joins = csr_array((np.ones(len(closest)), (labels[typical[closest]], labels[others[closest]])), (count, count))
+        pairs = labels[typical[closest]], labels[np.searchsorted(rows, others[closest])]
+        joins = csr_array((np.ones(len(closest)), pairs), (count, count))
         labels = connected_components(joins, directed=False)[1][labels]
     return labels
 
 
-def _typical_first(graph: csr_array, labels: np.ndarray) -> np.ndarray:
-    """The rows by cluster, and within each by the weight of their edges into it, (N,)."""
+def _strength(graph: csr_array, labels: np.ndarray) -> np.ndarray:
+    """How typical each row is of its cluster: the weight of its edges into it."""
     edges = graph.tocoo()
-    strength = np.bincount(edges.row, edges.data * (labels[edges.row] == labels[edges.col]), len(labels))
-    return np.lexsort((-strength, labels))
+    return np.bincount(edges.row, edges.data * (labels[edges.row] == labels[edges.col]), len(labels))
 
 
 @dataclass(eq=False, repr=False)
 class Clusters(TableResult):
     """The cluster of each of N rows. Cluster 0 is the largest."""
 
-    columns: ClassVar[dict[str, type]] = {"key": str, "cluster": int, "typicality_rank": int}
+    columns: ClassVar[dict[str, type]] = {
+        "key": str,
+        "cluster": int,
+        "typicality_rank": int,
+        "path": str,
+        **BOX_COLUMNS,
+    }
 
     labels: list[int]
     """One for each row, in the order of `keys`."""
@@ -136,7 +173,11 @@ class Clusters(TableResult):
     def rows(self) -> Iterator[Sequence[Any]]:
         ranks = np.empty_like(self._order)
         ranks[self._order] = np.concatenate([np.arange(1, len(rows) + 1) for rows in self.members])
-        return zip(self.keys, self.labels, ranks.tolist())
+        for (key, *place), label, rank in zip(places(self._shown, np.arange(len(ranks))), self.labels, ranks.tolist()):
+            yield key, label, rank, *place
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        return map(with_box, super().records())
 
     def brief(self) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
         typical = self._shown.keys_at(np.array([rows[0] for rows in self.members]))

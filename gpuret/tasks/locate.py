@@ -23,7 +23,7 @@ from gpuret.runtime.progress import progress
 from gpuret.runtime.tensors import spans, take
 from gpuret.search.engine import Engine
 from gpuret.search.matrix import blocks
-from gpuret.tasks.pictures import Pictures, enclosing
+from gpuret.tasks.pictures import BOX_COLUMNS, Pictures, enclosing
 
 MAX_REGIONS = 1000
 GROWTHS = (0.18, 0.4)
@@ -33,11 +33,15 @@ The second is for large regions, whose best tile is the best of many, and so is 
 """
 _LARGE = 8  # tiles' areas
 _BACKGROUND_QUANTILE = 0.75
+_SPARE_REGIONS = 16  # beyond k, which may take the place of those that prove to be of another texture
+_SURROUNDINGS = 3  # tiles' sides
+_PEERS = 5
+_MOST_DOUBT = 2.0
 _HEAT_MAPS = MAX_PICTURES // LARGE_COST  # queries whose tiles' distances are kept; a page has no room for more
 
 
 class Region(NamedTuple):
-    """Neighbouring tiles that resemble a query: the box around them, and the distance of the best."""
+    """Neighbouring tiles that resemble a query: the box around them, and their distance from it."""
 
     picture: str
     box: Box
@@ -71,7 +75,8 @@ def locate(
     with true_float32(), progress("locating", len(found.sizes), "queries") as bar:
         for number, distances in enumerate(_distances(now.engine, found)):
             background = float(np.quantile(distances, _BACKGROUND_QUANTILE))
-            seeds, regions = zip(*_regions(distances, background, pictures, k))
+            candidates = list(_regions(distances, background, pictures, k + _SPARE_REGIONS * now.table.tiled))
+            seeds, regions = zip(*_reranked(candidates, now.engine, pictures)[:k])
             result.regions.append(list(regions))
             result._seeds.append(list(seeds))
             result._heat.append(_heat(distances, background, seeds, pictures) if number < _HEAT_MAPS else {})
@@ -96,7 +101,7 @@ def _distances(engine: Engine, queries: Queries) -> Iterator[np.ndarray]:
 
 
 def _regions(distances: np.ndarray, background: float, pictures: Pictures, k: int) -> Iterator[tuple[int, Region]]:
-    """Each region with its nearest row, best first. It grows from the nearest tile that no earlier one overlaps."""
+    """Each region with its nearest row, best first. It grows from the nearest tile that no earlier one touches."""
     free = distances.copy()
     for _ in range(k):
         seed = int(free.argmin())
@@ -111,10 +116,34 @@ def _regions(distances: np.ndarray, background: float, pictures: Pictures, k: in
         yield seed, Region(key, enclosing(boxes), float(distances[seed]))
 
 
+def _reranked(candidates: list[tuple[int, Region]], engine: Engine, pictures: Pictures) -> list[tuple[int, Region]]:
+    """Raise the distance of each region whose best tile is more like the tiles around it than like the query.
+
+    A wide area of another texture has many tiles, and the best of them may beat a small true patch by chance.
+    """
+    tile, seeds = pictures.rules.tile, [seed for seed, _ in candidates]
+    if not tile:
+        return candidates
+    around = []
+    for seed in seeds:
+        page = pictures.page_rows(seed)
+        offsets = abs(pictures.corners[page] - pictures.corners[seed]).max(1)
+        around.append(page[(offsets >= tile) & (offsets <= _SURROUNDINGS * tile)])
+    counts = list(map(len, around))
+    pairs = torch.from_numpy(np.stack([np.repeat(seeds, counts), np.concatenate(around)])).to(engine.resources.device)
+    ranked = []
+    for (seed, region), peers in zip(candidates, engine.scorer().pairs(pairs[0], pairs[1]).cpu().split(counts)):
+        if len(peers) and (spacing := float(peers.sort().values[:_PEERS].mean())) < region.distance > 0:
+            doubt = region.distance / max(spacing, region.distance / _MOST_DOUBT)
+            region = region._replace(distance=region.distance * doubt**0.5)
+        ranked.append((seed, region))
+    return sorted(ranked, key=lambda one: one[1].distance)
+
+
 def _grown(
     seed: int, page: np.ndarray, free: np.ndarray, background: float, pictures: Pictures
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The near tiles that touch or overlap in a chain from `seed`, and all tiles that those overlap."""
+    """The near tiles that touch or overlap in a chain from `seed`, and all tiles that those touch."""
     tile = pictures.rules.tile or 1
     step = pictures.rules.stride or tile
     cells = -(-tile // step)
@@ -127,13 +156,13 @@ def _grown(
         region = grid & (parts == parts[y[seed - page[0]], x[seed - page[0]]])
         if region.sum() < _LARGE * (tile / step) ** 2:
             break
-    covered = ndimage.maximum_filter(region, 2 * cells - 1, mode="constant")
+    covered = ndimage.maximum_filter(region, 2 * cells + 1, mode="constant")
     return page[region[y, x]], page[covered[y, x]]
 
 
 def _heat(distances: np.ndarray, background: float, seeds: Sequence[int], pictures: Pictures) -> dict[int, np.ndarray]:
     """For each picture that has a region, how near its tiles are: 1 for the query's best, 0 for the background."""
-    best, heat = distances[seeds[0]], {}
+    best, heat = distances[list(seeds)].min(), {}
     for seed in seeds:
         nearness = (background - distances[pictures.page_rows(seed)]) / (background - best or 1)
         heat[int(pictures.of_row[seed])] = nearness.clip(0, 1) ** 2
@@ -148,11 +177,9 @@ class Locations(TableResult):
         "query": str,
         "rank": int,
         "picture": str,
-        "left": int,
-        "top": int,
-        "width": int,
-        "height": int,
+        **BOX_COLUMNS,
         "distance": float,
+        "path": str,
     }
 
     regions: list[list[Region]]
@@ -175,12 +202,21 @@ class Locations(TableResult):
     def __iter__(self) -> Iterator[tuple[str, list[Region]]]:
         return zip(self.queries, self.regions)
 
+    def _with_paths(self) -> Iterator[tuple[str, Iterator[tuple[Region, str | None]]]]:
+        for (query, regions), seeds in zip(self, self._seeds):
+            yield query, zip(regions, self._pictures.shown.paths_at(np.array(seeds)))
+
     def rows(self) -> Iterator[Sequence[Any]]:
-        for query, regions in self:
-            yield from ((query, rank, one.picture, *one.box, one.distance) for rank, one in enumerate(regions, 1))
+        for query, regions in self._with_paths():
+            for rank, (one, path) in enumerate(regions, 1):
+                yield query, rank, one.picture, *one.box, one.distance, path
 
     def records(self) -> Iterator[dict[str, Any]]:
-        return ({"query": query, "regions": [one._asdict() for one in regions]} for query, regions in self)
+        for query, regions in self._with_paths():
+            yield {"query": query, "regions": [one._asdict() | {"path": path} for one, path in regions]}
+
+    def brief(self) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
+        return self.header[:-1], (row[:-1] for row in self.rows())
 
     def summary(self) -> str:
         text = f"{counted(sum(map(len, self.regions)), 'region')} for {counted(len(self), 'query', 'queries')}."

@@ -1,6 +1,7 @@
 """Searches among some of an index's rows, in which a tile is not its own picture's neighbour."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,30 @@ _FEW_TILES = 64  # up to this many, it is quicker to find a picture's own tiles 
 _TINY = 1e-30
 
 
+class Asked(NamedTuple):
+    """Q rows that look for neighbours."""
+
+    features: FeatureTable
+    owners: np.ndarray
+    """(Q,): the indexed picture that each is part of, or -1."""
+    corners: np.ndarray
+    """(Q, 2): where in that picture. Without tiles it is (Q, 0)."""
+    rows: np.ndarray | None = None
+    """(Q,), if they are the index's own."""
+
+    @classmethod
+    def of(cls, engine: Engine, pictures: Pictures, rows: "np.ndarray | Asked") -> "Asked":
+        """Some of an index's rows, given by number or as they are."""
+        if isinstance(rows, Asked):
+            return rows
+        return cls(engine.features.select(rows), pictures.of_row[rows], pictures.corners[rows], rows)
+
+    def take(self, which: np.ndarray) -> "Asked":
+        """Those at some positions."""
+        rows = None if self.rows is None else self.rows[which]
+        return Asked(self.features.select(which), self.owners[which], self.corners[which], rows)
+
+
 def nearest(engine: Engine, queries: FeatureTable, among: np.ndarray, k: int, quiet: bool = False) -> Nearest:
     """For each query, the k nearest of the rows `among`, which are in order."""
     distances, columns, _ = _part(engine, among).search_table(queries, Request(k, None, None, None), quiet)
@@ -24,44 +49,67 @@ def nearest(engine: Engine, queries: FeatureTable, among: np.ndarray, k: int, qu
 
 
 def nearest_elsewhere(
-    engine: Engine, pictures: Pictures, asked: np.ndarray, among: np.ndarray, k: int, quiet: bool = False
+    engine: Engine, pictures: Pictures, asked: np.ndarray | Asked, among: np.ndarray, k: int, quiet: bool = False
 ) -> Nearest:
-    """For each of the rows `asked`, the k nearest of the rows `among` that belong to other pictures.
-
-    Both are in order, and `among` includes `asked`.
-    """
-    owners, asking = pictures.of_row[among], np.unique(pictures.of_row[asked])
+    """For each of the rows `asked`, the k nearest of the rows `among`, which are in order, in other pictures."""
+    asked = Asked.of(engine, pictures, asked)
+    owners, asking = pictures.of_row[among], np.unique(asked.owners)
     most_tiles = int((np.searchsorted(owners, asking, "right") - np.searchsorted(owners, asking)).max())
     if most_tiles <= _FEW_TILES:
         return _without(
-            engine, asked, among, k, most_tiles, lambda a, b: pictures.of_row[a] == pictures.of_row[b], quiet
+            engine, asked, among, k, most_tiles, lambda rows: asked.owners[:, None] == pictures.of_row[rows], quiet
         )
     # Each half of the pictures searches all rows outside it, and then within itself. Every pair is scored once.
-    parts = []
+    parts, positions = [], []
     for half in np.array_split(asking, min(2, len(asking))):
-        rows, is_inside = asked[np.isin(pictures.of_row[asked], half)], np.isin(owners, half)
-        found = [nearest(engine, engine.features.select(rows), among[~is_inside], k, quiet)]
+        positions.append(np.flatnonzero(np.isin(asked.owners, half)))
+        some, is_inside = asked.take(positions[-1]), np.isin(owners, half)
+        found = [nearest(engine, some.features, among[~is_inside], k, quiet)]
         if len(half) > 1:
-            found.append(nearest_elsewhere(engine, pictures, rows, among[is_inside], k, quiet=True))
+            found.append(nearest_elsewhere(engine, pictures, some, among[is_inside], k, quiet=True))
         distances, columns = (torch.cat(part, 1) for part in zip(*found))
         parts.append(_best(distances, columns, k))
-    return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+    distances, columns = (torch.cat(part) for part in zip(*parts))
+    return taken((distances, columns), np.argsort(np.concatenate(positions)))
 
 
 def nearest_apart(
-    engine: Engine, pictures: Pictures, asked: np.ndarray, among: np.ndarray, k: int, quiet: bool = False
+    engine: Engine, pictures: Pictures, asked: np.ndarray | Asked, among: np.ndarray, k: int, quiet: bool = False
 ) -> Nearest:
     """As `nearest_elsewhere`, but tiles of a row's own picture count if they share no pixel with it."""
-    tile, corners = pictures.rules.tile, pictures.table.rows["box"][:, :2]
+    tile, asked = pictures.rules.tile, Asked.of(engine, pictures, asked)
     if not tile:
         return nearest_elsewhere(engine, pictures, asked, among, k, quiet)
 
-    def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return (pictures.of_row[a] == pictures.of_row[b]) & (abs(corners[a] - corners[b]) < tile).all(-1)
+    def overlaps(rows: np.ndarray) -> np.ndarray:
+        is_close = (abs(asked.corners[:, None] - pictures.corners[rows]) < tile).all(-1)
+        return is_close & (asked.owners[:, None] == pictures.of_row[rows])
 
     stride = pictures.rules.stride
-    across = 2 * -(-tile // stride) + 1 if stride else 1  # with the extra tile at the edge
+    # The tile at the edge is off the grid. Without a stride only a query has one.
+    across = 2 * -(-tile // stride) + 1 if stride else 1 + (asked.rows is None)
     return _without(engine, asked, among, k, across**2, overlaps, quiet)
+
+
+def taken(found: Nearest, positions: np.ndarray) -> Nearest:
+    """The neighbours of the queries at some positions."""
+    where = _on_device(positions, found[1])
+    return found[0][where], found[1][where]
+
+
+def searched_again(found: Nearest, is_stale: np.ndarray, search: Callable[[np.ndarray], Nearest]) -> Nearest:
+    """`found`, in which each query that `is_stale`, (Q,), has what `search` gives for its position."""
+    if not is_stale.any():
+        return found
+    where, (distances, rows) = _on_device(is_stale, found[1]), search(np.flatnonzero(is_stale))
+    return found[0].index_put((where,), distances), found[1].index_put((where,), rows)
+
+
+def narrowed(found: Nearest, asked: np.ndarray, among: np.ndarray, search: Callable[..., Nearest]) -> Nearest:
+    """From a search of all rows among all, that of the rows `asked` among fewer. Only lists that change cost time."""
+    found = taken(found, asked)
+    is_gone = ~np.isin(found[1].cpu().numpy(), among) & found[0].isfinite().cpu().numpy()
+    return searched_again(found, is_gone.any(1), lambda stale: search(asked[stale], among, found[1].shape[1]))
 
 
 def mean_distance(distances: Tensor) -> Tensor:
@@ -77,21 +125,21 @@ def closeness(distances: Tensor, reference: Tensor, power: float) -> Tensor:
 
 def _without(
     engine: Engine,
-    asked: np.ndarray,
+    asked: Asked,
     among: np.ndarray,
     k: int,
     most_barred: int,
-    is_barred: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    is_barred: Callable[[np.ndarray], np.ndarray],
     quiet: bool,
 ) -> Nearest:
     """Search for enough neighbours that k are left when the barred ones, which include the row itself, are dropped."""
-    if len(asked) == len(among):  # scoring each pair once halves the work
+    if asked.rows is not None and np.array_equal(asked.rows, among):  # scoring each pair once halves the work
         part = _part(engine, among)
         distances, columns, _ = part.plan(None, Request(k + most_barred - 1, None, None, None)).complete(quiet)
         rows = _on_device(among, columns)[columns]
     else:
-        distances, rows = nearest(engine, engine.features.select(asked), among, k + most_barred, quiet)
-    barred = _on_device(is_barred(asked[:, None], rows.cpu().numpy()), rows)
+        distances, rows = nearest(engine, asked.features, among, k + most_barred, quiet)
+    barred = _on_device(is_barred(rows.cpu().numpy()), rows)
     return _best(distances.masked_fill(barred, torch.inf), rows, k)
 
 

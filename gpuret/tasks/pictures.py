@@ -1,6 +1,6 @@
 """The pictures that rows were cut from: their names, their sizes on disk, and cards that show them whole."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,8 +18,12 @@ from gpuret.jobs.snapshot import Snapshot
 from gpuret.report.overlays import Overlay
 from gpuret.report.page import Card
 from gpuret.report.views import RowViews, Shown
+from gpuret.runtime.tensors import as_slice, spans
 from gpuret.store.keys import Keys, picture_names
 from gpuret.store.rows import RowTable
+
+BOX_COLUMNS: dict[str, type] = dict.fromkeys(("left", "top", "width", "height"), int)
+_ROWS_AT_ONCE = 1 << 16
 
 
 class _PictureKeys(Keys):
@@ -54,10 +58,7 @@ class Pictures:
     @classmethod
     def of_index(cls, now: Snapshot) -> "Pictures":
         """The pictures of an index, in the order of its rows."""
-        file, page = now.table.rows["file"], now.table.rows["page"]
-        later = np.flatnonzero((file[1:] != file[:-1]) | (page[1:] != page[:-1])) + 1
-        starts = np.concatenate([[0], later, [len(file)]]) if len(file) else np.zeros(1, np.int64)
-        return cls(RowViews(now.table, now.collection.roots), now.shown.source, starts)
+        return cls(RowViews(now.table, now.collection.roots), now.shown.source, _page_starts(now.table))
 
     @classmethod
     def of_queries(
@@ -86,6 +87,11 @@ class Pictures:
         """The picture of each row, (N,)."""
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
+    @property
+    def corners(self) -> np.ndarray:
+        """The left and top of each tile as it was cut, (N, 2). Without tiles it is (N, 0)."""
+        return self.table.rows["box"][:, :2]
+
     @cached_property
     def keys(self) -> list[str]:
         """The key of each picture."""
@@ -96,9 +102,23 @@ class Pictures:
         """For each row, the whole page that it was cut from."""
         return Shown(_PictureKeys(self.table), _PictureViews(self.views), self.source)
 
+    @property
+    def shown_rows(self) -> Shown:
+        """Each row itself, under its own key."""
+        return Shown(Keys(self.table), self.views, self.source)
+
     def as_rows(self) -> "Pictures":
         """The same rows, each counted as a picture of its own."""
         return replace(self, starts=np.arange(len(self.table) + 1))
+
+    def as_pages(self) -> "Pictures":
+        """The same rows, with each page counted as a picture."""
+        return replace(self, starts=_page_starts(self.table))
+
+    def rows_of(self, pictures: np.ndarray) -> np.ndarray:
+        """The rows of some pictures, in their order."""
+        starts, counts = self.starts[pictures], np.diff(self.starts)[pictures]
+        return np.arange(counts.sum()) + (starts - (counts.cumsum() - counts)).repeat(counts)
 
     def page_rows(self, row: int) -> np.ndarray:
         """The rows that were cut from the same page as this one."""
@@ -140,6 +160,28 @@ class Pictures:
                 self.shown, row, note, detail, replace(overlay, size=size, tiles=self.boxes(self.page_rows(row)))
             )
         return Card(self.shown, row, note, detail)
+
+
+def _page_starts(table: RowTable) -> np.ndarray:
+    file, page = table.rows["file"], table.rows["page"]
+    later = np.flatnonzero((file[1:] != file[:-1]) | (page[1:] != page[:-1])) + 1
+    return np.concatenate([[0], later, [len(file)]]) if len(file) else np.zeros(1, np.int64)
+
+
+def places(shown: Shown, rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
+    """For each of some rows: its key, its file's path or None, and its tile's box on disk or four Nones."""
+    for span in spans(len(rows), _ROWS_AT_ONCE):
+        some = rows[as_slice(span)]
+        boxes = shown.boxes_at(some)
+        cells = np.full((4, len(some)), None) if boxes is None else np.where(boxes < 0, np.array(None), boxes).T
+        yield from zip(shown.keys_at(some), shown.paths_at(some), *cells.tolist())
+
+
+def with_box(record: dict[str, Any]) -> dict[str, Any]:
+    """A row's record for JSON, in which the four cells of its box are one list, or None."""
+    box = [record[name] for name in BOX_COLUMNS]
+    cells = {"box" if name in BOX_COLUMNS else name: cell for name, cell in record.items()}
+    return cells | {"box": None if box[0] is None else box}
 
 
 def enclosing(boxes: np.ndarray | Sequence[Box]) -> Box:
