@@ -167,7 +167,7 @@ def test_only_confident_disagreements_are_suspects():
     spoilt[changed] = (kinds[changed] + 3) % 10
     found = gpuret.classify(Index.from_vectors(vectors), spoilt)
     named = np.isin(np.array(found.suspects, int), changed)
-    assert (np.array(found.labels, object) != spoilt).sum() > 30 and named.mean() >= 0.7 and named.sum() >= 8
+    assert (np.array(found.labels, object) != spoilt).sum() > 30 and named.mean() >= 0.6 and named.sum() >= 12
     assert [row[0] for row in found.brief()[1]] == found.suspects
 
 

@@ -22,7 +22,7 @@ _SHOWN, _SHOWN_TILED = 24, 6
 _SUSPECTS_SHOWN = 200
 _LEGEND = 6
 _MAJORITY = 0.5  # of the vote, which one other label must have for the given one to be suspect
-_SCANT = 0.05  # of the share that a class usually gets from its own pictures, which the given label must fall below
+_SCANT = 0.1  # of the share that a class usually gets from its own pictures, which the given label must fall below
 
 
 class Twins(NamedTuple):
@@ -212,12 +212,12 @@ class Classes(TableResult):
         text = f"{counted(len(self._pictures), 'label')} checked, and {self._is_suspect.sum():,} likely wrong."
         if not self._conflicts:
             return text
-        return f"{text} {counted(len(self._conflicts), 'conflict')} of one picture under several labels."
+        return f"{text} {counted(len(self._conflicts), 'conflict')}: the same picture has different labels."
 
     def report(self) -> Report:
         if self._twins is not None:
             lists = {
-                "Conflicts: one picture under several labels": list(chain.from_iterable(self._conflicts)),
+                "Conflicts: the same picture with different labels": list(chain.from_iterable(self._conflicts)),
                 "Likely wrong, most doubtful first": self._suspects(),
             }
             parts = [Section(t, map(self._card, one[:_SUSPECTS_SHOWN]), len(one)) for t, one in lists.items() if one]

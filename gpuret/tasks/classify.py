@@ -88,9 +88,7 @@ def classify(
                 elsewhere = partial(nearest_elsewhere, now.engine, indexed, among=labelled, k=VOTERS)
                 distances, voters = searched_again(found, is_barred, lambda which: elsewhere(own.take(which)))
         row_classes = torch.from_numpy(given).to(voters.device)
-        # In a check the three nearest have equal weight, so that no one neighbour makes a label suspect.
-        reference = distances[:, :3].where(distances[:, :3].isfinite(), 0).amax(1) if is_check else distances[:, 0]
-        classes, weights = row_classes[voters], closeness(distances, reference[:, None], _SHARPNESS)
+        classes, weights = row_classes[voters], closeness(distances, distances[:, :1], _SHARPNESS)
         if is_check:  # a voter counts for as much as its own neighbours agree with its label
             weights *= (_shares(weights) * (classes == row_classes[:, None])).sum(1).add_(_LEAST_TRUST)[voters]
         is_unknown = distances[:, 0].isinf()
