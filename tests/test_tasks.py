@@ -250,6 +250,14 @@ def test_repeats_do_not_break_the_clusters(repeats, noise, device):
         assert len(found.members) < 8 and all(len(set(kinds[rows])) == 1 for rows in found.members)
 
 
+def test_many_exact_repeats_beside_a_few_near_ones():
+    vectors, kinds = blobs([60, 60], 0.4)
+    rows = np.repeat(np.arange(120), [16, 5, 5, 5] * 30)
+    noise = np.random.default_rng(1).normal(0, 0.06, (len(rows), 16)) * (rows % 4 > 0)[:, None]
+    found = gpuret.cluster(Index.from_vectors(vectors[rows] + noise))
+    assert len(found.members) < 8 and all(len(set(kinds[rows[members]])) == 1 for members in found.members)
+
+
 def test_tight_classes_and_many_copies_are_not_taken_for_repeats():
     vectors, kinds = blobs([10] * 30 + [120], 0.2)
     vectors[300:] = vectors[300]

@@ -53,9 +53,10 @@ def cluster(index: Index, n: int | None = None, *, resolution: float | None = No
     with true_float32():
         search = partial(nearest_apart, now.engine, pictures)  # overlapping tiles are alike whatever they show
         found = search(rows, rows, NEIGHBOURS)
-        firsts = _first_repeats(now.engine, found, _NEAR_REPEAT, _MOST_NEAR_REPEATS)
-        if n is not None or (firsts != rows).mean() < _COMMON:
-            firsts = _first_repeats(now.engine, found, _REPEAT, _MOST_REPEATS)
+        firsts = _first_repeats(now.engine, found, _REPEAT, _MOST_REPEATS)
+        near = _first_repeats(now.engine, found, _NEAR_REPEAT, _MOST_NEAR_REPEATS)
+        if n is None and (near != rows).mean() >= _COMMON:
+            firsts = near[firsts]
         if (firsts == rows).sum() < (n or 1):
             firsts = rows
         distinct = np.flatnonzero(firsts == rows)

@@ -18,7 +18,7 @@ from gpuret.search.matrix import matrix
 _SAMPLE = 1024
 _LEAST_MEMBERS = 8  # of the sample, for the average cluster
 _STEPS = 10
-_NEARLY = 0.9  # of the variance that k-means explains. Good clusters that are not round explain a little less than it
+_NEARLY = 0.9  # of the variance that k-means explains. Good clusters that are not round explain a little less
 
 
 def squared_lengths(engine: Engine, distances: Tensor) -> Tensor:
