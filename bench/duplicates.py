@@ -33,10 +33,10 @@ _SIDE = 224  # of the files that are timed
 _COPY_EVERY = 20
 _STAGES = {
     "reading": "duplicates.read_pictures",
-    "filing": "duplicate_candidates.CandidateSearch.__init__",
-    "candidates": "duplicate_candidates.CandidateSearch.pairs",
-    "vector_search_within_candidates": "duplicate_candidates.Engine.search_table",
-    "verifying": "duplicate_groups.verify",
+    "filing": "duplicates.candidates.CandidateSearch.__init__",
+    "candidates": "duplicates.candidates.CandidateSearch.pairs",
+    "vector_search_within_candidates": "duplicates.candidates.Engine.search_table",
+    "verifying": "duplicates.groups.verify",
 }
 
 

@@ -14,10 +14,9 @@ from PIL import Image, ImageEnhance, ImageOps
 from scipy import ndimage
 
 from gpuret.runtime.errors import GpuretError, ImageError, StoreError, UsageError
-from gpuret.tasks import duplicate_alignment, duplicate_candidates, duplicate_groups
-from gpuret.tasks.duplicate_candidates import Views
-from gpuret.tasks.duplicate_thumbnails import Thumbnails
-from gpuret.tasks.duplicates import duplicates
+from gpuret.tasks.duplicates import alignment, candidates, duplicates, groups
+from gpuret.tasks.duplicates.candidates import Views
+from gpuret.tasks.duplicates.thumbnails import Thumbnails
 from tests.pictures import assert_close, textures
 
 
@@ -85,9 +84,9 @@ def test_a_batch_stays_on_its_device_and_never_waits_for_it():
     features = Thumbnails().extract_mixed([torch.empty(2, 1, 3, side, 90, device="meta") for side in (70, 200)])
     thumbnails, chroma = features["thumbnail"].float(), features["chroma"].float()
     warps = Views(torch.device("meta")).crops[:4]
-    warps, _ = duplicate_alignment._align(thumbnails, thumbnails, warps, duplicate_alignment._LEVELS[0])
-    similarities = duplicate_alignment._similarity(thumbnails, thumbnails, warps, features["content"])
-    assert similarities.masked_fill(duplicate_alignment._is_recoloured(chroma, chroma, warps), 0).shape == (4,)
+    warps, _ = alignment._align(thumbnails, thumbnails, warps, alignment._LEVELS[0])
+    similarities = alignment._similarity(thumbnails, thumbnails, warps, features["content"])
+    assert similarities.masked_fill(alignment._is_recoloured(chroma, chroma, warps), 0).shape == (4,)
 
 
 def test_groups_are_not_chains():
@@ -106,8 +105,8 @@ def test_crowds_of_close_copies_make_one_group():
 
 
 def test_identical_pictures_are_compared_once(monkeypatch):
-    verify, counts = duplicate_groups.verify, []
-    monkeypatch.setattr(duplicate_groups, "verify", lambda *a: counts.append(len(a[2].first)) or verify(*a))
+    verify, counts = groups.verify, []
+    monkeypatch.setattr(groups, "verify", lambda *a: counts.append(len(a[2].first)) or verify(*a))
     (group,) = duplicates([np.asarray(scene(0, 64, 64))] * 300 + [scene(0, 64, 64).resize((50, 50))]).groups
     assert len(group) == 301
     assert sum(counts) <= 2
@@ -116,7 +115,7 @@ def test_identical_pictures_are_compared_once(monkeypatch):
 def test_cells_and_a_small_budget_find_the_same(monkeypatch):
     originals = [scene(seed, 64, 64) for seed in range(30)]
     copies = [one.crop((3, 0, 64, 58)).transpose(Image.Transpose(n % 7)) for n, one in enumerate(originals)]
-    monkeypatch.setattr(duplicate_candidates, "PICTURES_A_CELL", 12)
+    monkeypatch.setattr(candidates, "PICTURES_A_CELL", 12)
     assert duplicates(originals + copies, memory="2M").groups == [[str(n), str(n + 30)] for n in range(30)]
 
 
@@ -220,17 +219,17 @@ def test_archives_workers_and_bad_files(tmp_path):
 
 
 def test_a_default_of_float64_and_a_device_short_of_memory_change_nothing(monkeypatch):
-    from gpuret.tasks import duplicate_alignment
+    from gpuret.tasks.duplicates import alignment
     from tests.pictures import textures
 
-    originals, align = textures(3, 1, height=128, width=128), duplicate_alignment._align
+    originals, align = textures(3, 1, height=128, width=128), alignment._align
 
     def align_one(first, *rest):
         if len(first) > 1:
             raise torch.OutOfMemoryError
         return align(first, *rest)
 
-    monkeypatch.setattr(duplicate_alignment, "_align", align_one)
+    monkeypatch.setattr(alignment, "_align", align_one)
     torch.set_default_dtype(torch.float64)
     try:
         assert duplicates([*originals, *originals[:2, 8:, 8:]]).groups == [["0", "3"], ["1", "4"]]

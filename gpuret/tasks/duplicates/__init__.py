@@ -13,8 +13,8 @@ from gpuret.runtime.device import DeviceLike, Resources, true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import log
-from gpuret.tasks.duplicate_groups import Copy, Grouping
-from gpuret.tasks.duplicate_pictures import ThumbnailSet, read_pictures
+from gpuret.tasks.duplicates.groups import Copy, Grouping
+from gpuret.tasks.duplicates.pictures import ThumbnailSet, read_pictures
 
 _LONGEST_SIDE = 2048  # so that no picture exceeds `Rules.max_area`, and is seen through windows
 _SHOWN_COPIES = 24

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from gpuret.tasks.duplicate_pictures import ThumbnailSet
+from gpuret.tasks.duplicates.pictures import ThumbnailSet
 
 _TOLERANCE = 0.05  # areas that differ by less than this share count as equal
 

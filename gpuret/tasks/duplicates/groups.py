@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from gpuret.runtime.device import Resources
-from gpuret.tasks.duplicate_alignment import verify
-from gpuret.tasks.duplicate_candidates import CandidateSearch, Pairs
-from gpuret.tasks.duplicate_pictures import ThumbnailSet
-from gpuret.tasks.duplicate_ranking import Rank, Ranker, deciding, why_kept
+from gpuret.tasks.duplicates.alignment import verify
+from gpuret.tasks.duplicates.candidates import CandidateSearch, Pairs
+from gpuret.tasks.duplicates.pictures import ThumbnailSet
+from gpuret.tasks.duplicates.ranking import Rank, Ranker, deciding, why_kept
 
 _MOST_SEARCHES = 16  # each at least halves the sets of a crowd
 _LARGEST_LOG_AREA = 300  # a long chain of zooms must not overflow

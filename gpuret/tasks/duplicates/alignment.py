@@ -14,8 +14,8 @@ from gpuret.runtime.memory import retry_in_parts
 from gpuret.runtime.progress import progress
 from gpuret.runtime.tensors import Features, as_slice, spans
 from gpuret.search.grid import halves_of_range
-from gpuret.tasks.duplicate_candidates import Pairs
-from gpuret.tasks.duplicate_thumbnails import SIDE
+from gpuret.tasks.duplicates.candidates import Pairs
+from gpuret.tasks.duplicates.thumbnails import SIDE
 
 LEAST_SIMILARITY = 0.9
 _LEAST_OF_SMALLER, _LEAST_OF_LARGER = 0.75, 0.4  # the shares of two copies that they must have in common

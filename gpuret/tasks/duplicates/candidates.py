@@ -19,7 +19,7 @@ from gpuret.runtime.device import Resources
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.progress import progress
 from gpuret.search.engine import Engine, Request
-from gpuret.tasks.duplicate_thumbnails import SIDE
+from gpuret.tasks.duplicates.thumbnails import SIDE
 
 CANDIDATES = 4  # for each picture
 PICTURES_A_CELL = 64  # at least

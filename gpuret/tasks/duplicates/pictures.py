@@ -27,7 +27,7 @@ from gpuret.runtime.device import Resources
 from gpuret.runtime.errors import GpuretError
 from gpuret.runtime.tensors import Features, join, take
 from gpuret.store.rows import RowTable
-from gpuret.tasks.duplicate_thumbnails import Thumbnails
+from gpuret.tasks.duplicates.thumbnails import Thumbnails
 
 _AGAINST = 1 << 40  # added to the places of the pictures in `against`
 
