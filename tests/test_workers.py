@@ -2,12 +2,14 @@
 
 import os
 import signal
+import struct
 import subprocess
 import sys
 import tarfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -226,3 +228,22 @@ def test_threads_add_while_others_search():
             stop.set()
         background.result()
     assert not wrong and sorted(index.keys) == sorted(["seed", *(f"p{n}" for n in range(40))])
+
+
+@pytest.mark.parametrize("depth", [8, 16])
+def test_a_file_that_there_is_no_memory_to_decode_is_skipped(folder, monkeypatch, depth):
+    from gpuret.ingest.decoders import png
+
+    data, decode = bytearray((folder / "kind0/0.png").read_bytes()), png.png_decode
+    data[16:25] = struct.pack(">IIB", 32_000, 32_000, depth)
+    (folder / "huge.png").write_bytes(data)
+
+    def capped(file):
+        if file[16:24] == data[16:24]:
+            raise MemoryError
+        return decode(file)
+
+    monkeypatch.setattr(png, "png_decode", capped)
+    index = gpuret.Index.build(folder, "signature", workers=0)
+    ((key, why),) = index.skipped.items()
+    assert len(index) == 12 and Path(key).name == "huge.png" and "32000x32000" in why

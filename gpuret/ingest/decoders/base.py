@@ -8,6 +8,7 @@ from gpuret.ingest.raster import Raster
 from gpuret.runtime.errors import ImageError
 
 TRUNCATED = "the file is truncated"
+_LARGE_BYTES = 64 << 20  # if less than this cannot be had, the job is at fault and not the picture
 
 
 class Opened(NamedTuple):
@@ -25,12 +26,21 @@ class Opened(NamedTuple):
 
 
 def check_size(opened: Opened, max_pixels: int) -> Opened:
-    """Return the picture, or raise ImageError if it is too large. Up to 16 bytes of bands count as one pixel."""
-    pixels = opened.height * opened.width
+    """Return the picture, or raise ImageError if it is too large. Up to 16 bytes of bands count as one pixel.
+
+    A large picture also raises ImageError when it is decoded, if there is no memory for it.
+    """
+    pixels, size = opened.height * opened.width, f"{opened.width}x{opened.height}"
     if pixels > max_pixels or pixels * opened.pixel_bytes > 16 * max_pixels:
-        size = f"{opened.width}x{opened.height}"
         raise ImageError(f"claims {size} pixels, over the limit of {max_pixels:,}; raise it with --max-pixels")
-    return opened
+
+    def decode() -> Raster:
+        try:
+            return opened.decode()
+        except MemoryError:
+            raise ImageError(f"claims {size} pixels, and there is not enough memory to decode them") from None
+
+    return opened._replace(decode=decode) if pixels * opened.pixel_bytes > _LARGE_BYTES else opened
 
 
 def read_at(file: BinaryIO, start: int, size: int = -1) -> bytes:
