@@ -274,7 +274,10 @@ class Index:
         return self
 
     def remove(self, keys: str | Iterable[str]) -> "Index":
-        """Drop rows. A file's or a page's name stands for all its rows. Raises UsageError for an unknown key."""
+        """Drop rows. The name of a file, a page or a folder/ stands for all its rows.
+
+        Raises UsageError for an unknown key.
+        """
         with self._changing() as collection:
             drop_keys(collection, keys)
         return self

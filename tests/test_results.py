@@ -206,3 +206,9 @@ def test_scores_are_a_table(cli, index):
     assert table["mean_rank"].to_pylist() == [one.mean_rank for one in (*scores.per_class.values(), scores)]
     cli("evaluate", "i", "--labels", "folder", "-o", "s.json")
     assert Path("s.json").read_text() == cli("evaluate", "i", "--labels", "folder", "--format", "json").out
+
+
+def test_a_table_of_hits_is_a_list_of_its_hits_though_it_has_more_queries(folder, tmp_path):
+    index = gpuret.Index.build(sorted((folder / "kind0").iterdir())[:2], "signature")
+    index.search(folder, k=1).save(tmp_path / "hits.csv")
+    assert {Path(key).parent.name for key in gpuret.Index.build(tmp_path / "hits.csv", "signature").keys} == {"kind0"}

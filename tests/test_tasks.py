@@ -313,6 +313,7 @@ def test_a_saved_result_is_a_list_of_labels(tile, tmp_path):
         ("d/cats/black d/dogs/black", "d/cats/black d/dogs/black"),
         ("d/toy_train d/train d/car", "d/toy_train d/train d/car"),
         ("d/train d/test", "d/train d/test"),
+        ("d/freight_train d/crash_test d/car", "d/freight_train d/crash_test d/car"),
     ],
 )
 def test_splits_are_not_classes(folders, classes):

@@ -19,7 +19,7 @@ from gpuret.runtime.files import PathLike
 LABEL_HEADINGS = ("label", "class", "category", "labels", "classname", "group", "type")
 _AMBIGUOUS = "\0"
 _SPLIT = re.compile(
-    r"(?:.*[ _-])?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing)?))"
+    r"(?P<start>.*[ _-])?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing)?))"
     r"(?:[ _-]?(?:set|data|images|\d+))?",
     re.IGNORECASE,
 )
@@ -70,9 +70,11 @@ def _folder_classes(folders: set[str]) -> dict[str, str]:
     paths = {folder: folder.split("/") for folder in folders}
     for depth in range(max(map(len, paths.values()), default=0)):
         splits = {folder: _SPLIT.fullmatch(path[depth]) for folder, path in paths.items() if depth < len(path)}
-        kinds = Counter(parent for parent, _ in {(classes[one], s.lastgroup) for one, s in splits.items() if s})
+        # Siblings must start alike, as seg_train and seg_test do, and freight_train and crash_test do not.
+        found = {((classes[one], s["start"]), s.lastgroup) for one, s in splits.items() if s}
+        kinds = Counter(siblings for siblings, _ in found)
         for folder, split in splits.items():
-            if not split or kinds[classes[folder]] < 2:  # alone among its siblings, "train" is a class
+            if not split or kinds[classes[folder], split["start"]] < 2:  # alone among its siblings, "train" is a class
                 classes[folder] += (paths[folder][depth],)
     has_classes = len(set(classes.values())) > 1
     return {folder: (has_classes and "/".join(parts)) or folder for folder, parts in classes.items()}

@@ -133,6 +133,8 @@ def _picture_column(path: Path, scores: dict[int, list[float]], headings: list[s
     headed = [column for name in PATH_HEADINGS for column, heading in enumerate(headings) if heading == name]
     rivals = [column for column in scores if sum(scores[column]) > sum(scores[best]) / 2]
     unclear = len(rivals) > 1
+    # A table of hits may name fewer pictures than queries.
+    rivals += [one for one in scores if cell_at(headings, one) == "path" and max(scores[one]) >= max(scores[best])]
     if max(scores[best]) == STEM_LIKENESS:
         # Row numbers match stems by chance, and the true column's first match may lie past the sample.
         rivals += [column for column in headed if column in scores or headings[column] not in _VAGUE_HEADINGS]
