@@ -105,7 +105,7 @@ def index(args: Namespace) -> None:
 
 def _summary_text(done: Summary, args: Namespace) -> str:
     text = f"{done.rows:,} rows; {done.indexed:,} files indexed, {done.unchanged:,} unchanged"
-    text += f", {len(done.skipped):,} skipped"
+    text += f", {done.moved:,} moved" * bool(done.moved) + f", {len(done.skipped):,} skipped"
     if done.skipped:
         text += f" (gpuret info {args.output} lists them)"
     if args.prune:
@@ -200,7 +200,7 @@ def knn(args: Namespace) -> None:
 
 
 def duplicates(args: Namespace) -> None:
-    how = {"strict": args.strict, "bands": args.bands, **_reading(args)}
+    how = {"level": args.level, "strict": args.strict, "bands": args.bands, **_reading(args)}
     how |= {} if args.max_pixels is None else {"max_pixels": args.max_pixels}
     _finish(args, result := gpuret.duplicates(args.sources, args.against, **how, **_resources(args)))
     if args.drop_list:

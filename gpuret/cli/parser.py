@@ -153,9 +153,13 @@ def _task_outputs(parser: argparse.ArgumentParser, arrays: bool = False, prints:
 
 
 def _task_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
-    sub = command("duplicates", "find copies, though re-encoded, resized, cropped or turned", index=False)
+    sub = command(
+        "duplicates", "find the copies that are safe to drop, and the pictures that are only similar", index=False
+    )
     sub.add_argument("sources", nargs="+", metavar="SOURCE", help=_SOURCES)
-    sub.add_argument("--against", nargs="+", action="extend", metavar="SOURCE", help="find only copies of these")
+    sub.add_argument("--against", nargs="+", action="extend", metavar="SOURCE", help="find only what is like these")
+    what = "the loosest to look for; only identical files and copies are dropped (similar)"
+    sub.add_argument("--level", choices=["identical", "copy", "similar"], default="similar", help=what)
     sub.add_argument("--drop-list", metavar="FILE", help="write the paths of the copies to drop; nothing is deleted")
     _strict(sub)
     _value_rules(sub.add_argument_group("pictures").add_argument)
@@ -178,7 +182,9 @@ def _task_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
 
     sub = command("outliers", "rank an index's pictures, or new ones against it, from the oddest down")
     sub.add_argument("queries", nargs="*", metavar="QUERY")
-    sub.add_argument("-k", type=int, default=5, help="the number of neighbours that a score averages over (5)")
+    sub.add_argument(
+        "-k", type=int, help="score by the plain mean over this many neighbours, which lets rare kinds hide"
+    )
     _query_rules(sub)
     _task_outputs(sub)
 

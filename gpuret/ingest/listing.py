@@ -15,6 +15,7 @@ FACTS = np.dtype(
         ("place", np.int64),  # pictures are ordered by place, then by name
         ("stamp", np.int64),  # these two are what the index holds before reading, and what was found after
         ("digest", np.int64),
+        ("pixel_digest", np.int64),  # of all its pages' pixels, if the job reads by `first_look`
         ("left_out", np.int32),  # tiles or pages that gave no row
         ("is_same", np.bool_),  # its contents are those that the index holds, so it was not decoded
     ]

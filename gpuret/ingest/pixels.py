@@ -17,6 +17,7 @@ class Encoding(NamedTuple):
     white: float = 255.0
     opaque: float | None = None
     """The value of an opaque pixel in the last band, if that band is alpha."""
+    background: float = BACKGROUND
 
 
 def _converted(x: Array, dtype: Any) -> Array:
@@ -39,7 +40,7 @@ def to_float_pixels(stored: Array, encoding: Encoding) -> Array:
         colour /= (encoding.white - encoding.black) / 255
     if encoding.opaque:
         cover = (x[..., -1:, :, :] / encoding.opaque).clip(0, 1)
-        colour = xp.where(cover == 0, BACKGROUND, colour * cover + BACKGROUND * (1 - cover))
+        colour = xp.where(cover == 0, encoding.background, colour * cover + encoding.background * (1 - cover))
     return _converted(colour, xp.float32)
 
 

@@ -1,14 +1,16 @@
 """A run of pictures -> parcels. Worker processes and the calling process both read by this one function."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from gpuret.ingest.archives import MemberReader
 from gpuret.ingest.decoders import Opened
+from gpuret.ingest.first_look import page_digest, views
 from gpuret.ingest.listing import Listing
 from gpuret.ingest.missing import might_be_missing
 from gpuret.ingest.opening import Source, open_source, reason_for
@@ -23,6 +25,9 @@ from gpuret.runtime.errors import ImageError
 
 _STREAMED_BYTES = 64 << 20
 _MOSTLY_MISSING = "most of its pixels are missing: NaN, infinite or no-data values"
+
+_Found = tuple[Piece, int, tuple[int, int]]
+"""A piece, the number of its page, and the page's height and width."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class ReadPlan:
     """The part of each picture to use, in its pixels before shrinking."""
     framings: tuple[str, ...] = ("windows",)
     """How a picture over `max_area` is shown: see `methods.base.Framing`."""
+    first_look: Literal["digest", "views"] | None = None
+    """Instead of cutting each picture, take its pixel digest, or that and its views: see `first_look`."""
 
 
 class Host:
@@ -66,28 +73,28 @@ def read_run(run: Listing, plan: ReadPlan, host: Host, enough_pixels: float = ma
     facts = run.facts.copy()
     numbers, stamps, digests = (facts[name].tolist() for name in ("number", "stamp", "digest"))
     reasons: list[str | None] = [None] * len(run)
-    reported = done = pixels_read = 0
+    reported = done = pixels_read = pixels_digested = 0
 
     def parcel(is_last: bool = False, needs_ranges: Evidence | None = None) -> Parcel:
-        nonlocal reported, pixels_read
+        nonlocal reported, pixels_read, pixels_digested
         part, reported = slice(reported, done), done
         facts["stamp"][part], facts["digest"][part] = stamps[part], digests[part]
-        count = packer.pixel_count
+        count, pixels_digested = packer.pixel_count + pixels_digested, 0
         pixels_read += count
-        stacks = packer.pack(host.memory_for_parcel()) if count else []
+        stacks = packer.pack(host.memory_for_parcel()) if packer.pixel_count else []
         return Parcel(stacks, Listing(run.names[part], reasons[part], facts[part]), is_last, needs_ranges, count)
 
-    is_batch = not isinstance(run.sources, list)
+    is_batch = not (isinstance(run.sources, list) or plan.first_look)
     batch_size = max(1, plan.parcel_pixels // _pixels_each(run, plan.rules)) if is_batch else 1
     count = batch_size
-    while done < len(run) and pixels_read + packer.pixel_count < enough_pixels:
+    while done < len(run) and pixels_read + pixels_digested + packer.pixel_count < enough_pixels:
         count = min(count, len(run) - done)
         host.begin(numbers[done])
         try:
             if is_batch:
                 source = Source(array_raster(run.sources[done : done + count]))
             else:
-                source = open_source(run.sources[done], host.members)
+                source = open_source(run.source(done), host.members)
             with closing(source):
                 is_same = source.is_same_as(stamps[done], digests[done])
                 if source.digest:
@@ -96,7 +103,12 @@ def read_run(run: Listing, plan: ReadPlan, host: Host, enough_pixels: float = ma
                     facts["is_same"][done] = True
                 else:
                     left_out = 0
-                    for found in _pieces(source, plan, host):
+                    if plan.first_look:
+                        facts["pixel_digest"][done], pieces, unseen = _first_look(source, plan, host)
+                        pixels_digested += unseen
+                    else:
+                        pieces = _pieces(source, plan, host)
+                    for found in pieces:
                         if found is None:
                             left_out += 1
                             continue
@@ -124,15 +136,34 @@ def _pixels_each(run: Listing, rules: Rules) -> int:
     return max(1, int(run.sources.shape[1] * run.sources.shape[2] * overlap**2))
 
 
-def _pieces(source: Source, plan: ReadPlan, host: Host) -> Iterator[tuple[Piece, int, tuple[int, int]] | None]:
-    """Each piece with its page and the page's size. Raises ImageError if there is none, or a page is damaged.
+def _first_look(source: Source, plan: ReadPlan, host: Host) -> tuple[int, Iterable[_Found | None], int]:
+    """The pixel digest, the views numbered as pages, and how many pixels were read that are in no view."""
+    digest, found, unseen = 0, list[_Found](), 0
+    for number, page in enumerate(source.pages(plan.rules)):
+        with host.room_to_decode(_bytes_to_decode(page)):
+            raster = page.decode()
+            digest = page_digest(raster, digest)
+            if number or plan.first_look == "digest":
+                unseen += page.height * page.width
+            else:
+                pieces, size = filter(None, views(raster, plan.rules, plan.ranges)), raster.pixels.shape[-3:-1]
+                found = [(piece, view, size) for view, piece in enumerate(pieces)]
+    return digest, found, unseen
+
+
+def _bytes_to_decode(page: Opened) -> int:
+    return _STREAMED_BYTES if page.streamed else page.height * page.width * page.pixel_bytes
+
+
+def _pieces(source: Source, plan: ReadPlan, host: Host) -> Iterable[_Found | None]:
+    """Raises ImageError if there is none, or a page is damaged.
 
     None stands for a tile that is mostly missing, or a page that is too small. These are left out alone.
     """
     pages, has_pieces, reason = source.pages(plan.rules), False, _MOSTLY_MISSING
     for number, page in enumerate(pages):
         try:
-            with host.room_to_decode(_STREAMED_BYTES if page.streamed else page.height * page.width * page.pixel_bytes):
+            with host.room_to_decode(_bytes_to_decode(page)):
                 for piece, size in _page_pieces(page, plan):
                     has_pieces = has_pieces or piece is not None
                     yield piece and (piece, number, size)

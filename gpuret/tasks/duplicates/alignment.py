@@ -1,4 +1,4 @@
-"""Candidate pairs -> those that are copies. Thumbnails are aligned from coarse to fine, and their detail compared."""
+"""Candidate pairs -> those that look alike. Thumbnails are aligned from coarse to fine, and their detail compared."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample, pad
 
 from gpuret.kernels.matrices import solve
+from gpuret.kernels.products import product
 from gpuret.runtime.device import Resources
 from gpuret.runtime.memory import retry_in_parts
 from gpuret.runtime.progress import progress
@@ -17,13 +18,13 @@ from gpuret.search.grid import halves_of_range
 from gpuret.tasks.duplicates.candidates import Pairs
 from gpuret.tasks.duplicates.thumbnails import SIDE
 
-LEAST_SIMILARITY = 0.9
-_LEAST_OF_SMALLER, _LEAST_OF_LARGER = 0.75, 0.4  # the shares of two copies that they must have in common
+_LEAST_OF_SMALLER, _LEAST_OF_LARGER = 0.6, 0.35  # the shares of two pictures that they must have in common
 _FINEST_BLUR = 0.8  # in pixels of a thumbnail
 _MARGIN = 5  # pixels that may hold what is left of a border, or the corners of a rotation
 _NOISE = 1.0  # in levels of a thumbnail: weaker detail is not amplified
 _ENOUGH_DETAIL = 0.25  # the mean square of evened detail, which is near 1 where a picture has some
-_LEAST_CHROMA, _LEAST_HUE_COSINE = 3.0, 0.5
+_FAINT = 80.0  # gray levels from the darkest to the brightest
+_LEAST_FAINT_CORRELATION = 0.85
 _PAIR_BYTES = 32 * 4 * SIDE**2
 _CPU_PIXELS = 1 << 18
 
@@ -35,55 +36,87 @@ class _Level(NamedTuple):
     """Pairs that fall short of this go no further."""
 
 
-_LEVELS = (_Level(16, 3, 0.65), _Level(32, 3, 0.6), _Level(48, 2, 0.6))
+_LEVELS = (_Level(16, 1, 0.5), _Level(16, 2, 0.68), _Level(32, 3, 0.6), _Level(48, 2, 0.6))
 
 
-def verify(features: Features, sides: Tensor, pairs: Pairs, resources: Resources) -> tuple[Pairs, Tensor]:
-    """The pairs that are copies, with exact warps, and their similarities (P,). All tensors are on the CPU.
+def aligned(
+    features: Features, sides: Tensor, pairs: Pairs, least: float, resources: Resources
+) -> tuple[Pairs, Tensor]:
+    """The pairs of a `least` similarity, with better warps, and their similarities (P,). All tensors are on the CPU.
 
-    `features` are those of `Thumbnails`, and `sides` (N,) holds each picture's shorter side in pixels.
+    `features` are those of N `Thumbnails`, and `sides` (N,) holds the shorter side of each one's picture in pixels.
     """
-    thumbnails, device = features["thumbnail"], resources.device
+    device = resources.device
 
     def in_batches(work: Callable[[slice, Tensor, Tensor, Tensor], None], side: int) -> None:
         """Call `work` with each part of `pairs` as they now stand, and its two thumbnails and warps on the device."""
+        images = features["halved" if 4 * side <= SIDE else "thumbnail"]
         size = resources.count("block", _PAIR_BYTES)
         if device.type == "cpu":
             size = min(size, _CPU_PIXELS // side**2)
 
         def attempt(span: range) -> None:
             part = as_slice(span)
-            first, second = (thumbnails.index_select(0, which[part]).to(device).float() for which in pairs[:2])
+            first, second = (images.index_select(0, which[part]).to(device).float() for which in pairs[:2])
+            if len(zoomed := (_areas(zooms[part]) < 1).nonzero()[:, 0].to(device)):
+                first[zoomed] = _warped(first[zoomed], zooms[part].to(device)[zoomed], first.shape[-1])[0]
             work(part, first, second, pairs.warps[part].to(device))
 
-        with progress("comparing", len(pairs.first), "pairs") as bar:
+        with progress("aligning", len(pairs.first), "pairs") as bar:
             for span in spans(len(pairs.first), size):
                 retry_in_parts(attempt, span, halves_of_range)
                 bar.update(len(span))
 
     def align(part: slice, first: Tensor, second: Tensor, rough: Tensor) -> None:
-        aligned[part], scores[part] = _align(first, second, rough, level)
+        better[part], scores[part] = _align(first, second, rough, level)
 
     def score(part: slice, first: Tensor, second: Tensor, warps: Tensor) -> None:
-        chromas = (features["chroma"][which[part]].to(device).float() for which in (pairs.first, pairs.second))
-        is_recoloured = _is_recoloured(next(chromas), next(chromas), warps)
-        scores[part] = _similarity(first, second, warps, blurs[part].to(device)).masked_fill_(is_recoloured, 0)
+        scores[part] = _similarity(first, second, warps, blurs[part].to(device))
 
-    scores = pairs.warps.new_empty(len(pairs.first))
+    zooms = _zooms(pairs.warps)
+    pairs = pairs._replace(warps=solve(zooms, pairs.warps))
     for level in _LEVELS:
-        aligned = torch.empty_like(pairs.warps)
+        better, scores = torch.empty_like(pairs.warps), pairs.warps.new_empty(len(zooms))
         in_batches(align, level.side)
-        pairs = pairs._replace(warps=aligned).take(scores[: len(aligned)] >= level.least_correlation)
+        passed = scores >= level.least_correlation
+        pairs, zooms, correlations = pairs._replace(warps=better).take(passed), zooms[passed], scores[passed]
 
     # A copy that is smaller than a thumbnail has lost detail, which is then left out of its original too.
+    # So has a thumbnail that was zoomed.
     both_sides = torch.stack([sides[pairs.first], sides[pairs.second]]).clamp(max=SIDE)
-    blurs = _FINEST_BLUR * (both_sides.amax(0) / both_sides.amin(0)).clamp(max=2.5)
-    scores = scores[: len(blurs)]
+    coarser = (both_sides.amax(0) / both_sides.amin(0)).maximum(_areas(zooms).rsqrt())
+    blurs, scores = _FINEST_BLUR * coarser.clamp(max=2.5), pairs.warps.new_empty(len(zooms))
     in_batches(score, SIDE)
+    # A page's lines of print are too fine for a thumbnail, so its coarser detail may speak for it.
+    scores = torch.where(scores > 0, scores.maximum(1 - 2.5 * (1 - correlations)), 0)
     # Two tiny pictures agree by chance more easily, so their differences weigh more.
     scores = 1 - (1 - scores) * (SIDE / both_sides.amax(0)).sqrt()
-    passed = scores >= LEAST_SIMILARITY
-    return pairs.take(passed), scores[passed]
+    passed = scores >= least
+    return pairs._replace(warps=zooms @ pairs.warps).take(passed), scores[passed]
+
+
+def faintly_alike(features: Features, pairs: Pairs) -> Pairs:
+    """The pairs of faint pictures whose coarse patterns agree over their whole frames.
+
+    Compression leaves a faint texture little of the detail that `aligned` goes by. All tensors are on the CPU.
+    """
+    pairs = pairs.take(torch.maximum(*(features["spread"][which] for which in pairs[:2])) < _FAINT)
+    pairs = pairs._replace(warps=pad(pairs.warps[:, :2, :2].sign(), (0, 1, 0, 1)) + torch.diag(torch.tensor([0, 0, 1])))
+    scores = pairs.warps.new_empty(len(pairs.first))
+    for part in map(as_slice, spans(len(scores), _CPU_PIXELS // SIDE**2)):
+        first, second = (features["halved"][which[part]].float() for which in pairs[:2])
+        first = _warped(first, pairs.warps[part], SIDE // 2)[0]
+        scores[part] = _correlation(*(_blurred(images, 1.0) - _blurred(images, 4.0) for images in (first, second)))
+    return pairs.take(scores >= _LEAST_FAINT_CORRELATION)
+
+
+def _zooms(warps: Tensor) -> Tensor:
+    """(P, 3, 3): into the part of each first thumbnail to compare, so that the second shows most of that part."""
+    halves = warps[:, :2, :2].abs().sum(2).mul_(1.2)
+    halves = torch.where(halves < 0.8, halves, 1)
+    zooms = torch.diag_embed(pad(halves, (0, 1), value=1))
+    zooms[:, :2, 2] = warps[:, :2, 2].clamp(halves - 1, 1 - halves)
+    return zooms
 
 
 def _gaussians(side: int, source_side: int, sigmas: Tensor) -> Tensor:
@@ -103,7 +136,7 @@ def _gaussian(side: int, source_side: int, sigma: float, device: torch.device) -
 
 def _blurred(images: Tensor, sigma: float, side: int | None = None) -> Tensor:
     matrix = _gaussian(side or images.shape[-1], images.shape[-1], sigma, images.device)
-    return matrix @ (images @ matrix.T)
+    return matrix @ product(images, matrix)
 
 
 @cache
@@ -132,7 +165,7 @@ def _correlation(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _align(first: Tensor, second: Tensor, warps: Tensor, level: _Level) -> tuple[Tensor, Tensor]:
-    """Better warps (P, 3, 3) for thumbnails (P, SIDE, SIDE), by Gauss-Newton steps, and the correlations (P,)."""
+    """Better warps (P, 3, 3) for thumbnails (P, S, S), by Gauss-Newton steps, and the correlations (P,)."""
     side = level.side
 
     def band(images: Tensor, size: int, scale: float) -> Tensor:
@@ -170,14 +203,6 @@ def _gauss_newton_step(warped: Tensor, fixed: Tensor, inside: Tensor) -> Tensor:
     return torch.eye(3, dtype=torch.float32, device=device) + pad(step, (0, 0, 0, 1))
 
 
-def _is_recoloured(first: Tensor, second: Tensor, warps: Tensor) -> Tensor:
-    """(P,): whether both chromas (P, 2, S, S) are strong, and of other hues. A gray copy is still a copy."""
-    warped, inside = zip(*(_warped(plane, warps, second.shape[-1]) for plane in first.unbind(1)))
-    both = (torch.stack([torch.stack(warped, 1), second]) * inside[0][:, None]).flatten(2, 3)
-    are_coloured = both.square().mean((2, 3)).amin(0) > _LEAST_CHROMA**2
-    return are_coloured & (_correlation(*both) < _LEAST_HUE_COSINE)
-
-
 def _similarity(first: Tensor, second: Tensor, warps: Tensor, blurs: Tensor) -> Tensor:
     """The similarities (P,) of aligned thumbnails (P, SIDE, SIDE) after `blurs` (P,), or 0 if they share too little.
 
@@ -202,6 +227,11 @@ def _similarity(first: Tensor, second: Tensor, warps: Tensor, blurs: Tensor) -> 
     similarity = 1 - ((1 - torch.stack(correlations)).clamp(min=1e-3) * weight).amax(0)
 
     of_second = inside.mean((1, 2))
-    of_first = of_second * (warps[:, 0, 0] * warps[:, 1, 1] - warps[:, 0, 1] * warps[:, 1, 0]).abs()
+    of_first = of_second * _areas(warps)
     of_smaller, of_larger = torch.maximum(of_first, of_second), torch.minimum(of_first, of_second)
     return similarity * (of_smaller >= _LEAST_OF_SMALLER) * (of_larger >= _LEAST_OF_LARGER)
+
+
+def _areas(warps: Tensor) -> Tensor:
+    """(P,): by how much warps (P, 3, 3) scale an area."""
+    return (warps[:, 0, 0] * warps[:, 1, 1] - warps[:, 0, 1] * warps[:, 1, 0]).abs()

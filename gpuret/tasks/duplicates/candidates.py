@@ -12,27 +12,44 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
-from gpuret.distances.euclidean import Euclidean
+from gpuret.kernels.products import has_quick_bfloat16, positive_product, product
 from gpuret.runtime.device import Resources
-from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.progress import progress
-from gpuret.search.engine import Engine, Request
 from gpuret.tasks.duplicates.thumbnails import SIDE
 
 CANDIDATES = 4  # for each picture
 PICTURES_A_CELL = 64  # at least
+FEW_PICTURES = 2000  # up to this many, the views of a half are taken at every position
 _FILINGS = 8  # of each whole thumbnail
+_GROUP = 32
 _LEAST_COSINE = 0.7
+_SMALL_VIEW_COSINE = 0.8  # a small part is smoother, and more often matches by chance
 _FREQUENCIES = 8
 _LENGTH = _FREQUENCIES**2
-# The centre and half-length of a crop along one axis, which runs from -1 to 1. The views are all pairs of these.
-_CROPS = [(0.0, 1.0), (-0.09, 0.9), (0.09, 0.9), (-0.24, 0.76), (-0.12, 0.78), (0.0, 0.78), (0.12, 0.78), (0.24, 0.76)]
-_VIEWS = len(_CROPS) ** 2
 _VIEW_BYTES = 4 * _LENGTH * 4  # with its temporaries
-_CPU_BLOCK = 1 << 13  # pictures whose views are held at once
+_CPU_BLOCK = 1 << 20  # views that are held at once
 _CPU_STEP = 1 << 11  # views whose temporaries stay near a CPU's cache
+
+_Crops = list[tuple[float, float]]
+"""The centres and half-lengths of crops along one axis, which runs from -1 to 1."""
+_WHOLE: _Crops = [(0.0, 1.0)]
+_LARGE = [*_WHOLE, (-0.09, 0.9), (0.09, 0.9), (-0.24, 0.76), (-0.12, 0.78), (0.0, 0.78), (0.12, 0.78), (0.24, 0.76)]
+
+
+def _small(dense: bool) -> list[tuple[_Crops, _Crops]]:
+    """Crops to a half of one side or both, and if `dense` those between these and the large ones."""
+
+    def spread(half: float, count: int) -> _Crops:
+        return [((1 - half) * (2 * number / (count - 1) - 1), half) for number in range(count)]
+
+    halves, more = spread(0.5, 11 if dense else 3), spread(0.63, 7)
+    return [(halves, halves), (halves, _WHOLE), (_WHOLE, halves)] + [
+        (more, more),
+        (more, _WHOLE),
+        (_WHOLE, more),
+    ] * dense
 
 
 class Pairs(NamedTuple):
@@ -50,25 +67,14 @@ class Pairs(NamedTuple):
 
 
 class Views:
-    """Describes crops of thumbnails, on one device."""
+    """Describes crops of thumbnails, on one device. Each of the `grids` pairs every crop down with every one across."""
 
-    def __init__(self, device: torch.device) -> None:
-        centres, halves = torch.tensor(_CROPS, dtype=torch.float32).T[:, :, None, None]
-        pixels = (torch.arange(SIDE, dtype=torch.float32) + 0.5) * 2 / SIDE - 1
-        within = (((pixels - centres) / halves + 1) / 2).clamp(0, 1)
+    def __init__(self, grids: list[tuple[_Crops, _Crops]], device: torch.device) -> None:
+        self._bases = [(_basis(down).to(device), _basis(across).to(device)) for down, across in grids]
         frequencies = torch.arange(_FREQUENCIES)
-        window = torch.sin(math.pi * within).clamp(min=0)
-        cosines = torch.cos(math.pi * frequencies[:, None].float() * within)
-        # Higher frequencies ignore the mean under the window, and so the picture's brightness.
-        means = (window * cosines).sum(2, keepdim=True) / window.sum(2, keepdim=True)
-        basis = window * (cosines - means * (frequencies[:, None] > 0))
-        self._basis = (basis / halves).flatten(0, 1).to(device)
         self._weights = torch.hypot(frequencies[:, None].float(), frequencies.float()).pow(0.6).flatten().to(device)
-
-        crops = torch.eye(3, dtype=torch.float32).repeat(len(_CROPS), len(_CROPS), 1, 1)
-        crops[:, :, 0, 0], crops[:, :, 0, 2] = halves.view(1, -1), centres.view(1, -1)
-        crops[:, :, 1, 1], crops[:, :, 1, 2] = halves.view(-1, 1), centres.view(-1, 1)
-        self.crops = crops.flatten(0, 1).to(device)
+        crops = [[[w, 0, x], [0, h, y], [0, 0, 1]] for down, across in grids for y, h in down for x, w in across]
+        self.crops = torch.tensor(crops, dtype=torch.float32, device=device)
         """(views, 3, 3): from each view to its thumbnail."""
 
         turns, orders, signs = [], [], []
@@ -82,13 +88,13 @@ class Views:
         """(8, 3, 3): from each orientation to the view as it stands."""
         self._orders, self._signs = torch.stack(orders).to(device), torch.stack(signs).to(device)
 
-    def describe(self, thumbnails: Tensor, whole_only: bool = False) -> Tensor:
-        """Thumbnails (N, SIDE, SIDE) -> unit vectors (N * views, D), or (N, D) if `whole_only`."""
-        basis = self._basis[:_FREQUENCIES] if whole_only else self._basis
-        crops = len(basis) // _FREQUENCIES
-        coefficients = basis @ (thumbnails.to(basis.device).float() @ basis.T)
-        vectors = coefficients.view(-1, crops, _FREQUENCIES, crops, _FREQUENCIES).transpose(2, 3).reshape(-1, _LENGTH)
-        vectors = vectors * self._weights
+    def describe(self, thumbnails: Tensor) -> Tensor:
+        """Thumbnails (N, SIDE, SIDE) -> unit vectors (N * views, D)."""
+        pixels, parts = thumbnails.to(self.crops.device).float(), []
+        for down, across in self._bases:
+            shape = len(pixels), -1, _FREQUENCIES, len(across) // _FREQUENCIES, _FREQUENCIES
+            parts.append((down @ product(pixels, across)).view(shape).transpose(2, 3).reshape(len(pixels), -1))
+        vectors = torch.cat(parts, 1).view(-1, _LENGTH).mul_(self._weights)
         # The power 3/4 keeps a few strong edges from deciding alone.
         return normalize(vectors * vectors.abs().add_(1e-6).sqrt_().rsqrt_())
 
@@ -102,44 +108,80 @@ class Views:
         return torch.empty_like(signed).scatter_(2, self._orders.expand_as(signed), signed).flatten(0, 1)
 
 
-class CandidateSearch:
-    """The whole thumbnails of the pictures numbered `among` (N,), filed in cells. `thumbnails` are on the CPU."""
+def _basis(crops: _Crops) -> Tensor:
+    """(crops * _FREQUENCIES, SIDE): the windowed cosines of each crop."""
+    centres, halves = torch.tensor(crops, dtype=torch.float32).T[:, :, None, None]
+    pixels = (torch.arange(SIDE, dtype=torch.float32) + 0.5) * 2 / SIDE - 1
+    within = (((pixels - centres) / halves + 1) / 2).clamp(0, 1)
+    frequencies = torch.arange(_FREQUENCIES)[:, None]
+    window = torch.sin(math.pi * within).clamp(min=0)
+    cosines = torch.cos(math.pi * frequencies.float() * within)
+    # Higher frequencies ignore the mean under the window, and so the picture's brightness.
+    means = (window * cosines).sum(2, keepdim=True) / window.sum(2, keepdim=True)
+    return (window * (cosines - means * (frequencies > 0)) / halves).flatten(0, 1)
 
-    def __init__(self, thumbnails: Tensor, among: Tensor, resources: Resources) -> None:
-        self._thumbnails, self._resources, self._views = thumbnails, resources, Views(resources.device)
+
+class CandidateSearch:
+    """The whole thumbnails numbered `among` (N,), filed in cells. With `halves`, small crops are searched for too.
+
+    `thumbnails` and their `owners` are on the CPU, and `among` is in the owners' order. Two thumbnails with one
+    owner are never a pair.
+    """
+
+    def __init__(self, thumbnails: Tensor, owners: Tensor, among: Tensor, resources: Resources, halves: bool) -> None:
+        device = resources.device
+        self._thumbnails, self._owners, self._resources = thumbnails, owners.to(device), resources
+        self._views = Views([(_LARGE, _LARGE), *_small(len(thumbnails) <= FEW_PICTURES) * halves], device)
+        # A candidate needs only a rough cosine, and some CPUs multiply bfloat16 much faster.
+        self._dtype = torch.bfloat16 if device.type == "cpu" and has_quick_bfloat16() else torch.float32
         # With this many cells, finding a view's cell costs about as much as searching it.
         self._cells = max(1, min(math.isqrt(len(among)), len(among) // PICTURES_A_CELL))
         self._step = resources.count("block", _VIEW_BYTES + 48 * self._cells)
-        if resources.device.type == "cpu":
+        if device.type == "cpu":
             self._step = min(self._step, _CPU_STEP)
-        parts = among.split(max(1, self._step // _VIEWS))
-        self._among = among.to(resources.device)
-        self._wholes = torch.cat([self._views.describe(thumbnails[part], whole_only=True) for part in parts])
+        whole = Views([(_WHOLE, _WHOLE)], device)
+        self._among = among.to(device)
+        self._wholes = torch.cat([whole.describe(thumbnails[part]) for part in among.split(max(1, self._step // 16))])
         self._probes = self._learn_probes()
-        filed = torch.cat([(part @ self._probes.T).topk(_FILINGS).indices for part in self._wholes.split(self._step)])
+        filed = torch.cat(
+            [product(part, self._probes).topk(_FILINGS).indices for part in self._wholes.split(self._step)]
+        )
         self._filed = [(places // _FILINGS, turns) for places, turns in self._by_cell(filed.flatten())]
 
     def pairs(self, queries: Tensor) -> Pairs:
-        """The best few candidates for each of the pictures numbered `queries` (Q,) in turn, best first, on the CPU."""
-        found, size = [], self._resources.count("prepared rows", _VIEWS * _VIEW_BYTES)
+        """The best few candidates for each of the thumbnails numbered `queries` (Q,), on the CPU."""
+        found, size = [], self._resources.count("prepared rows", _VIEW_BYTES)
         if self._resources.device.type == "cpu":
             size = min(size, _CPU_BLOCK)
         with progress("searching", len(queries), "images") as bar:
-            for block in queries.split(size):
+            for block in queries.split(max(1, size // len(self._views.crops))):
                 found.append([column.cpu() for column in self._pairs_of(block)])
                 bar.update(len(block))
         return Pairs(*map(torch.cat, zip(*found)))
 
+    def _nearest(self, vectors: Tensor, rows: Tensor, left_out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For unit vectors (M, D), the largest cosine with `_padded` rows but for `left_out` (M, L), and its row."""
+        count, is_rough = len(vectors), self._dtype == torch.bfloat16
+        cosines = (positive_product if is_rough else product)(rows, self._padded(vectors, 0))
+        if left_out is not None:
+            cosines.scatter_(0, left_out.T, 0)
+        # Positive floats are in the order of their bits, which a CPU compares much faster than bfloat16.
+        # Finding where a maximum lies is slow too, so its group of rows is found first, and then its row.
+        groups = (cosines.view(torch.int16) if is_rough else cosines).unflatten(0, (-1, _GROUP))
+        group = groups.amax(1).max(0).indices
+        best, row = groups.gather(0, group.expand(1, _GROUP, -1))[0].max(0)
+        return best.view(self._dtype)[:count].float(), (group * _GROUP + row)[:count]
+
+    def _padded(self, rows: Tensor, least: int = 1) -> Tensor:
+        """Rows (K, D), and at `least` so many of zeros. Few shapes result, and a CPU builds a kernel for each."""
+        multiple = max(_GROUP, 1 << max(0, len(rows).bit_length() - 3))
+        return pad(rows.to(self._dtype), (0, 0, 0, least + -(len(rows) + least) % multiple))
+
     def _nearest_probes(self, vectors: Tensor, probes: Tensor) -> Tensor:
         """For each of the vectors (M, D), the row of `probes` with the largest product."""
-        found = []
-        for part in vectors.split(self._step):
-            # Finding where a maximum lies is slow on a CPU, so the cell is found first, and then the orientation.
-            products = (probes @ part.T).view(-1, 8, len(part))
-            cells = products.amax(1).max(0).indices
-            turns = products.gather(0, cells.expand(1, 8, -1))[0].max(0).indices
-            found.append(8 * cells + turns)
-        return torch.cat(found)
+        rows = self._padded(probes)
+        found = torch.cat([self._nearest(part, rows)[1] for part in vectors.split(self._step)])
+        return found.clamp_(max=len(probes) - 1)
 
     def _learn_probes(self) -> Tensor:
         """Spherical k-means on an even sample, with each vector in the orientation that suits its centroid."""
@@ -157,30 +199,36 @@ class CandidateSearch:
         return zip(order.split(sizes), (probes[order] % 8).split(sizes))
 
     def _pairs_of(self, block: Tensor) -> Pairs:
-        views, device = self._views, self._resources.device
-        parts = block.split(max(1, self._step // _VIEWS))
-        vectors = torch.cat([views.describe(self._thumbnails[part]) for part in parts])
-        probes = self._nearest_probes(vectors, self._probes)
-        # Each view's two nearest thumbnails, since one of them may be its own.
-        cosines = vectors.new_full((len(vectors), 2), -1.0)
-        others, other_turns = torch.zeros(2, len(vectors), 2, dtype=torch.int64, device=device)
-        for (asking, turns), (filed, filed_turns) in zip(self._by_cell(probes), self._filed):
-            if len(asking) and len(filed):
-                k = min(2, len(filed))
-                rows = FeatureTable.of({"vector": views.turned(self._wholes[filed], filed_turns)})
-                queries = FeatureTable.of({"vector": views.turned(vectors[asking], turns)})
-                engine = Engine(Euclidean(), rows, self._resources)
-                distances, nearest, _ = engine.search_table(queries, Request(k, None, None, None), quiet=True)
-                nearest = nearest.to(device)
-                cosines[asking, :k] = 1 - distances.to(device).square() / 2
-                others[asking, :k], other_turns[asking, :k] = self._among[filed[nearest]], filed_turns[nearest]
+        views, device, count = self._views, self._resources.device, len(self._views.crops)
+        parts = block.split(max(1, self._step // count))
+        vectors = torch.cat([views.describe(self._thumbnails[part]).to(self._dtype) for part in parts])
+        probes, own = self._nearest_probes(vectors, self._probes), block.to(device)
+        cosines = torch.zeros(len(vectors), dtype=torch.float32, device=device)
+        others, other_turns = torch.zeros(2, len(vectors), dtype=torch.int64, device=device)
+        for (all_asking, all_turns), (filed, filed_turns) in zip(self._by_cell(probes), self._filed):
+            if not (len(all_asking) and len(filed)):
+                continue
+            rows, numbers = self._padded(views.turned(self._wholes[filed], filed_turns)), self._among[filed]
+            owners, steps = self._owners[numbers], torch.arange(2 * _FILINGS, device=device)
+            for asking, turns in zip(all_asking.split(self._step), all_turns.split(self._step)):
+                # A picture's own rows are neighbours, since the owners are in order.
+                ends = (
+                    torch.searchsorted(owners, self._owners[own[asking // count], None], right=end)
+                    for end in (False, True)
+                )
+                own_rows = next(ends) + steps
+                own_rows.masked_fill_(own_rows >= next(ends), len(rows) - 1)
+                cosines[asking], nearest = self._nearest(
+                    views.turned(vectors.index_select(0, asking), turns), rows, own_rows
+                )
+                nearest.clamp_(max=len(filed) - 1)
+                others[asking], other_turns[asking] = numbers[nearest], filed_turns[nearest]
 
-        own = block.to(device)[:, None]
-        others, cosines = others.view(len(block), -1), cosines.view(len(block), -1)
-        best = _best_distinct(cosines.masked_fill(others == own, -1), others)
-        view = best // 2
-        warps = views.crops[view % _VIEWS] @ views.turns[probes[view] % 8] @ views.turns[other_turns.flatten()[best]].mT
-        return Pairs(own[view // _VIEWS, 0], others.flatten()[best], warps)
+        cosines = cosines.view(-1, count)
+        cosines[:, len(_LARGE) ** 2 :] -= _SMALL_VIEW_COSINE - _LEAST_COSINE
+        view = _best_distinct(cosines, others.view(-1, count))
+        warps = views.crops[view % count] @ views.turns[probes[view] % 8] @ views.turns[other_turns[view]].mT
+        return Pairs(own[view // count], others[view], warps)
 
 
 def _best_distinct(cosines: Tensor, others: Tensor) -> Tensor:

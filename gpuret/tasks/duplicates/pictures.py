@@ -1,163 +1,181 @@
-"""Sources -> one thumbnail for each file, with what its path and its bytes say about it."""
+"""Sources -> each file's digests and thumbnails, and the means to read a few of them again."""
 
 import os
-from collections.abc import Iterator
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import pickle
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import accumulate, groupby
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
-from torch import Tensor
 
 from gpuret.ingest.folders import Lister
+from gpuret.ingest.inventory import Inventory, take_inventories
 from gpuret.ingest.listing import Listing, Member
 from gpuret.ingest.objects import Images
 from gpuret.ingest.ranges import ValueRanges
+from gpuret.ingest.raster import Raster, to_numpy
 from gpuret.ingest.roots import Roots
 from gpuret.ingest.rules import Rules
 from gpuret.ingest.sources import Naming, list_images
 from gpuret.ingest.thumbnails import ThumbnailSource
 from gpuret.jobs.chunks import Chunk, SkipReporter
 from gpuret.jobs.extraction import Extraction
-from gpuret.jobs.queries import KEPT_OBJECTS
 from gpuret.report.views import Shown, WholeViews
 from gpuret.runtime.device import Resources
 from gpuret.runtime.errors import GpuretError
-from gpuret.runtime.tensors import Features, join, take
-from gpuret.store.rows import RowTable
+from gpuret.runtime.tensors import Features, as_slice, length, spans
+from gpuret.tasks.duplicates.ranking import File
 from gpuret.tasks.duplicates.thumbnails import Thumbnails
 
 _AGAINST = 1 << 40  # added to the places of the pictures in `against`
+_FILES_A_CALL = 16
+_HELD_BYTES = 1 << 28
 
 
-class OnDisk(NamedTuple):
-    """What the file system says of a picture."""
+class _Spooled(NamedTuple):
+    """Where a picture that an iterator lent lies in the temporary file."""
 
-    identity: object
-    """Equal for all paths to one file."""
-    size: int = 0
-    """In bytes, or 0 if unknown."""
-    is_link: bool = False
+    offset: int
+    size: int
 
 
-@dataclass
-class ThumbnailSet:
-    """N pictures: the images in order, and then those in `against`. Tensors are on the CPU."""
+class PictureSet:
+    """N pictures: the images in order, and then those in `against`. It must be closed. Tensors are on the CPU."""
 
-    table: RowTable
-    """A row for the first page of each."""
-    features: Features
-    """Those of `Thumbnails`."""
-    has_more_pages: np.ndarray
-    sources: list[Any]
-    """As in a Listing, or None for an object that was not kept."""
-    shown: Shown
-    skipped: dict[str, str]
+    def __init__(self, rules: Rules, resources: Resources, workers: int | None, with_thumbnails: bool) -> None:
+        self._stack = ExitStack()
+        # Each picture is seen in its own range, whatever the others hold.
+        self._rules, self._ranges = rules, ValueRanges(rules.value_range, sampled=True, is_final=True)
+        self._job = self._stack.enter_context(
+            closing(Extraction(Thumbnails(), rules, self._ranges, resources, workers))
+        )
+        reader = self._job.reader
+        reader.plan = replace(reader.plan, first_look="views" if with_thumbnails else "digest")
+        self._spool: IO[bytes] | None = None
+        self.skipped: dict[str, str] = {}
+        """Key -> why that picture could not be used."""
 
-    def __len__(self) -> int:
-        return len(self.table)
+    def close(self) -> None:
+        """End the workers, and delete the temporary file."""
+        self._stack.close()
 
-    @property
-    def is_against(self) -> np.ndarray:
-        """(N,): whether each is in `against`."""
-        return self.table.files["place"] >= _AGAINST
-
-    @property
-    def sizes(self) -> Tensor:
-        """(N, 2): heights and widths, as floats."""
-        return torch.from_numpy(self.table.rows["size"]).float()
-
-    def path(self, number: int) -> str | None:
-        """The path of a picture that is a file of its own."""
-        return source if isinstance(source := self.sources[number], str) else None
-
-    def on_disk(self, number: int) -> OnDisk:
-        """What identifies a picture's file, and the bytes that it takes."""
-        source = self.sources[number]
-        if isinstance(source, Member):
-            size = 0 if source.path.lower().endswith(".parquet") else source.locator[1]
-            return OnDisk((source.stamp, source.locator), size)
-        if isinstance(source, str):
-            with suppress(OSError):
-                size = os.stat(source).st_size
-                return OnDisk(int(self.table.files["stamp"][number]), size, os.path.islink(source))
-            return OnDisk(number, is_link=True)  # it has gone since it was read, so no real file gives way to it
-        return OnDisk(number, len(source) if isinstance(source, bytes) else 0)
-
-    def identical_sets(self) -> list[list[int]]:
-        """All pictures, in sets that need no comparing: the same bytes, thumbnail or flat colour."""
-        thumbnails, sizes = self.features["thumbnail"].numpy(), self.table.rows["size"].tolist()
-        colours, flat = self.features["colour"].tolist(), self.features["is_flat"].tolist()
-        sets: dict[object, list[int]] = {}
-        by_digest: dict[int, list[int]] = {}
-        for number, digest in enumerate(self.table.files["digest"].tolist()):
-            if digest and digest in by_digest:
-                by_digest[digest].append(number)
-                continue
-            if self.has_more_pages[number]:
-                contents: object = "pages", number
-            elif flat[number]:
-                contents = colours[number]
-            else:
-                contents = xxhash.xxh3_128_intdigest(thumbnails[number].tobytes()), colours[number], *sizes[number]
-            by_digest[digest] = sets.setdefault(contents, [])
-            by_digest[digest].append(number)
-        return list(sets.values())
-
-
-def read_pictures(
-    images: Images, against: Images | None, rules: Rules, resources: Resources, workers: int | None, strict: bool
-) -> ThumbnailSet:
-    """Decode each picture once. Raises GpuretError if either collection has none that can be used."""
-    tables: list[RowTable] = []
-    parts: list[Features] = []
-    page_counts: list[np.ndarray] = []
-    sources: dict[str, Any] = {}
-    skipped: dict[str, str] = {}
-    with closing(Extraction(Thumbnails(), rules, ValueRanges(rules.value_range), resources, workers)) as job:
-        lister = Lister(Roots(), job.reader)
+    def read(self, images: Images, against: Images | None, strict: bool) -> None:
+        """Decode each picture once, and set the attributes. Raises GpuretError if a collection has no usable one."""
+        lister, chunks, sources = Lister(Roots(), self._job.reader), list[Chunk](), list[Any]()
         reporter = SkipReporter(lister, strict)
 
-        def listings(images: Images, first_place: int) -> Iterator[Listing]:
-            for listing in list_images(images, lister, Naming(), bool(rules.bands), in_order=False):
-                listing.facts["place"] += first_place
-                if first_place and listing.in_memory:
-                    listing.names = [f"against/{name}" for name in listing.names]
-                kept = listing.names[: max(0, KEPT_OBJECTS - len(sources))] if listing.lent else listing.names
-                sources.update((name, listing.source(position)) for position, name in enumerate(kept))
-                yield listing
-
-        def both() -> Iterator[Listing]:
-            yield from listings(images, 0)
-            if against is not None:
-                yield from listings(against, _AGAINST)
+        def listings() -> Iterator[Listing]:
+            for first_place, given in [(0, images), (_AGAINST, against)][: 1 + (against is not None)]:
+                for listing in list_images(given, lister, Naming(), bool(self._rules.bands), in_order=False):
+                    listing.facts["place"] += first_place
+                    if first_place and listing.in_memory:
+                        listing.names = [f"against/{name}" for name in listing.names]
+                    found = map(listing.source, range(len(listing)))
+                    sources.extend(map(self._spooled, found) if listing.lent else found)
+                    yield listing
 
         def collect(chunk: Chunk) -> None:
-            skipped.update(reporter.report(chunk))
-            if len(chunk.origins):
-                table = chunk.table(tiled=False)
-                firsts = table.first_rows[:-1]
-                tables.append(table.take(firsts))
-                parts.append(take(chunk.features, torch.from_numpy(firsts)))
-                page_counts.append(np.diff(table.first_rows) + table.files["left_out"])
+            self.skipped.update(reporter.report(chunk))
+            chunks.append(chunk)
 
-        job.run(both(), collect, stop_at_problem=strict)
+        self._job.run(listings(), collect, stop_at_problem=strict)
+        read = Listing.join([chunk.pictures for chunk in chunks])
+        places = read.facts["place"].tolist()
+        usable = (position for position, reason in enumerate(read.sources) if reason is None)
+        read = read[sorted(usable, key=lambda position: (places[position], read.names[position]))]
+        self.keys, self.facts = read.names, read.facts
+        self.is_against: list[bool] = (read.facts["place"] >= _AGAINST).tolist()
+        for what, side in [("images", False), ("sources in against", True)][: 1 + (against is not None)]:
+            if side not in self.is_against:
+                cause = "; {}: {}".format(*next(iter(self.skipped.items()))) if self.skipped else ""
+                raise GpuretError(f"found no usable picture among the {what}{cause}")
+        self._sources = [sources[number] for number in read.facts["number"].tolist()]
 
-    table = RowTable.join(tables or [RowTable.empty(tiled=False)])
-    places, names = table.files["place"], table.names.strings()
-    for what, is_there in (("images", places < _AGAINST), ("sources in against", places >= _AGAINST)):
-        if not is_there.any() and (what == "images" or against is not None):
-            cause = "; {}: {}".format(*next(iter(skipped.items()))) if skipped else ""
-            raise GpuretError(f"found no usable picture among the {what}{cause}")
-    order = np.array(sorted(range(len(names)), key=list(zip(places.tolist(), names)).__getitem__))
-    features = join(parts)
-    parts.clear()
-    keys = [names[number] for number in order.tolist()]
-    found = [sources.get(key) for key in keys]
-    shown = Shown(keys, WholeViews(found), ThumbnailSource(rules, job.reader.plan.ranges))
-    has_more_pages = np.concatenate(page_counts)[order] > 1
-    return ThumbnailSet(
-        table.take(order), take(features, torch.from_numpy(order)), has_more_pages, found, shown, skipped
-    )
+        positions = np.zeros(len(sources), np.int64)
+        positions[read.facts["number"]] = np.arange(len(read))
+        origins = np.concatenate([chunk.origins for chunk in chunks])
+        order = np.argsort(positions[origins["number"]], kind="stable")
+        self.owners: np.ndarray = positions[origins["number"]][order]
+        """(V,): the picture of each view, in order. A picture has one view, or two if it has transparency."""
+        self.sizes = np.zeros((len(read), 2), np.int64)
+        """(N, 2): heights and widths, or 0 without thumbnails."""
+        self.sizes[self.owners] = np.stack([origins["picture_height"], origins["picture_width"]], 1)[order]
+        self.features: Features = _in_order([chunk.features for chunk in chunks if chunk.features], np.argsort(order))
+        """Those of `Thumbnails`, for each view."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def identity(self, number: int) -> object:
+        """What is equal for all paths to one file."""
+        source = self._sources[number]
+        if isinstance(source, Member):
+            return source.stamp, source.locator
+        return ("file", int(self.facts["stamp"][number])) if isinstance(source, str) else number
+
+    def is_link(self, number: int) -> bool:
+        """Whether a picture is a symbolic link, or has gone since it was read. No real file gives way to either."""
+        source = self._sources[number]
+        return isinstance(source, str) and (os.path.islink(source) or not os.path.exists(source))
+
+    def files(self, numbers: Sequence[int], with_pixels: bool) -> dict[int, File]:
+        """Some pictures, read again. Those that have changed or gone since the first reading are left out."""
+
+        def arguments(some: Sequence[int]) -> tuple[Any, ...]:
+            sources = [(self._source(number), int(self.facts["digest"][number])) for number in some]
+            return sources, self._rules, self._ranges, with_pixels
+
+        def holder(number: int) -> str | None:
+            source = self._sources[number]
+            return source.path if isinstance(source, Member) else "" if isinstance(source, str) else None
+
+        here = [number for number in numbers if holder(number) is None]
+        found: list[tuple[int, Inventory | None]] = list(zip(here, take_inventories(*arguments(here))))
+        calls: list[list[int]] = []
+        for archive, run in groupby(sorted(set(numbers).difference(here), key=holder), holder):  # type: ignore[arg-type]
+            if archive:  # one that is compressed cannot be entered in the middle, so one worker reads it in order
+                calls.append(sorted(run, key=lambda number: self._sources[number].locator))
+            else:
+                loose = list(run)
+                calls += (loose[as_slice(span)] for span in spans(len(loose), min(_FILES_A_CALL, 1 + len(loose) // 32)))
+        for some, order in zip(calls, filter(None, self._job.reader.calls(take_inventories, map(arguments, calls)))):
+            found += zip(some, order.result or ())
+        return {n: File(n, self.is_against[n], self.is_link(n), holds) for n, holds in found if holds}
+
+    def shown(self, numbers: Sequence[int]) -> Shown:
+        """Some pictures, as a result holds on to them. Of those that an iterator lent, only the first few are drawn."""
+        sizes = accumulate(one.size if isinstance(one := self._sources[n], _Spooled) else 0 for n in numbers)
+        is_held = (size <= _HELD_BYTES or not isinstance(self._sources[n], _Spooled) for n, size in zip(numbers, sizes))
+        views = WholeViews([self._source(number) if holds else None for number, holds in zip(numbers, is_held)])
+        return Shown([self.keys[number] for number in numbers], views, ThumbnailSource(self._rules, self._ranges))
+
+    def _spooled(self, source: Any) -> Any:
+        """An iterator cannot be asked again, and its pictures may not all fit in memory."""
+        if isinstance(source, str | Exception):
+            return source
+        if isinstance(source, Raster) and hasattr(source.pixels, "is_cuda"):
+            source = replace(source, pixels=to_numpy(source.pixels))
+        self._spool = self._spool or self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        offset = self._spool.tell()
+        pickle.dump(source, self._spool, pickle.HIGHEST_PROTOCOL)
+        return _Spooled(offset, self._spool.tell() - offset)
+
+    def _source(self, number: int) -> Any:
+        source = self._sources[number]
+        if not (self._spool and isinstance(source, _Spooled)):
+            return source
+        self._spool.seek(source.offset)
+        return pickle.load(self._spool)
+
+
+def _in_order(parts: list[Features], places: np.ndarray) -> Features:
+    """The rows of all parts, each at its place (V,)."""
+    rows = {name: value.new_empty(len(places), *value.shape[1:]) for part in parts[:1] for name, value in part.items()}
+    for part, where in zip(parts, torch.from_numpy(places).split([length(part) for part in parts]) if parts else ()):
+        for name, value in part.items():
+            rows[name][where] = value
+    return rows
