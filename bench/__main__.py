@@ -28,7 +28,7 @@ SUITES = {
     "gpu": "the GPU figures in under eight minutes",
     "tasks": "how well and how quickly locate, classify, outliers and cluster answer",
     "embeddings": "dinov2 beside transformers, imported vectors beside faiss, and compare (needs the networks extra)",
-    "duplicates": "finding edited copies, beside pHash and DINOv2-small",
+    "duplicates": "finding copies and sparing look-alikes, beside pHash, PDQ and DINOv2-small",
 }
 DEFAULT = ["copula", "operations"]
 

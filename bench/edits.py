@@ -1,9 +1,10 @@
 """Copies of pictures, made by seeded random chains of edits."""
 
 import io
+from collections.abc import Callable
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 Random = np.random.Generator
 _FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
@@ -14,7 +15,7 @@ def crop(image: Image.Image, random: Random) -> Image.Image:
     shares = np.full(2, 0.75) if random.random() < 0.25 else random.uniform(0.75, 1, 2)
     size = np.ceil(shares * image.size).astype(int)
     corner = random.integers(np.subtract(image.size, size) + 1)
-    return image.crop((*corner, *(corner + size)))
+    return image.crop((*corner.tolist(), *(corner + size).tolist()))
 
 
 def rotate(image: Image.Image, random: Random) -> Image.Image:
@@ -50,19 +51,49 @@ def resize(image: Image.Image, random: Random) -> Image.Image:
 
 def encode(image: Image.Image, random: Random) -> Image.Image:
     """As JPEG or WebP of quality 30-95."""
-    image.save(
-        buffer := io.BytesIO(), "JPEG" if random.random() < 0.75 else "WEBP", quality=int(random.integers(30, 96))
-    )
-    return Image.open(buffer).convert("RGB")
+    format = "JPEG" if random.random() < 0.75 else "WEBP"
+    file = saved(image, int(random.integers(30, 96)), format)
+    decoded = Image.open(io.BytesIO(file)).convert("RGB")
+    decoded.info["encoded"] = file
+    return decoded
 
 
 EDITS = (crop, rotate, turn, brighten, border, resize, encode)
 
 
-def edited(picture: np.ndarray, random: Random) -> tuple[np.ndarray, list[str]]:
+def edited(picture: np.ndarray, random: Random) -> tuple[Image.Image, list[str]]:
     """An RGB picture (H, W, 3) after one to four different edits in any order, and their names."""
     image = Image.fromarray(picture)
     chain = [EDITS[number] for number in random.permutation(len(EDITS))[: random.integers(1, 5)]]
     for edit in chain:
+        image.info.clear()
         image = edit(image, random)
-    return np.asarray(image), [edit.__name__ for edit in chain]
+    return image, [edit.__name__ for edit in chain]
+
+
+def saved(image: Image.Image, quality: int | None = None, format: str = "") -> bytes:
+    """A file in a format: by default a JPEG of that quality, or without one a PNG."""
+    options = {"quality": quality} if quality else {"compress_level": 1}
+    image.save(buffer := io.BytesIO(), format or ("JPEG" if quality else "PNG"), **options)
+    return buffer.getvalue()
+
+
+def as_file(image: Image.Image) -> bytes:
+    """The JPEG or WebP file if the last edit made one, and otherwise a PNG file."""
+    return image.info.get("encoded") or saved(image)
+
+
+DERIVATIVES: dict[str, Callable[[Image.Image], bytes]] = {
+    "gray PNG": lambda image: saved(image.convert("L")),
+    "GIF of 256 colours": lambda image: saved(image.quantize(256), format="GIF"),
+    "PNG darkened to 40%": lambda image: saved(image.point(lambda level: 0.4 * level)),
+    "PNG darkened to 85%": lambda image: saved(image.point(lambda level: 0.85 * level)),
+    "JPEG brightened by a fifth": lambda image: saved(image.point(lambda level: 1.2 * level), 70),
+    "PNG of the same pixels": saved,
+    "blurred PNG": lambda image: saved(image.filter(ImageFilter.GaussianBlur(0.7))),
+    "PNG enlarged to twice the size": lambda image: saved(image.resize((2 * image.width, 2 * image.height))),
+    "JPEG of quality 60": lambda image: saved(image, 60),
+    "JPEG of quality 98": lambda image: saved(image, 98),
+    "WebP of quality 90": lambda image: saved(image, 90, "WEBP"),
+}
+"""Files made from a JPEG, of which many take more bytes than it."""

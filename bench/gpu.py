@@ -233,6 +233,15 @@ def one_query(run: Run) -> None:
     run.record("one warm copula query", among=len(tiles), seconds=seconds, peer="the CPU", peer_seconds=on_cpu)
 
 
+def duplicates(run: Run) -> None:
+    """Files that each blend two crops, and so are distinct. Every twentieth has a copy at four fifths of its size."""
+    halves = _crops(run, _scaled(run, 10_000), (224, 224)) // 2
+    crops = list(halves + np.roll(halves, 1, 0)[:, ::-1])
+    folder = run.jpegs(crops + [np.asarray(Image.fromarray(one).resize((180, 180))) for one in crops[::20]])
+    seconds = run.seconds(lambda: gpuret.duplicates(folder, device=run.device), 1)
+    run.record("duplicates", files=len(crops) + len(crops[::20]), seconds=seconds)
+
+
 MEASURES = [
     kernels,
     from_tensors,
@@ -243,5 +252,6 @@ MEASURES = [
     copula_neighbours,
     main_process,
     from_files,
+    duplicates,
     dinov2,
 ]
