@@ -52,6 +52,12 @@ def test_captions_on_a_photo_and_in_its_border():
     assert_only_similar(photo, *(text(barred, (90, 230), f"caption {number}", 11, "white") for number in (5, 6)))
 
 
+def test_a_time_stamp_on_a_photo_of_half_the_size():
+    first, second = (text(scene(0, 200, 260), (90, 170), f"12:07:3{second}", colour="white") for second in (5, 6))
+    assert_only_similar(first, second.reduce(2))
+    assert duplicates([first.reduce(2), first]).groups == [["1", "0"]]
+
+
 def test_bars_of_other_colours_on_one_canvas():
     assert_only_similar(*(ImageOps.expand(form("38"), (0, 30), colour) for colour in ("red", "green")))
 

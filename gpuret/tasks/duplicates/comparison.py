@@ -30,7 +30,8 @@ _LEAST_OF_KEPT = 0.52  # the share of the kept picture that a copy shows: a crop
 _MOST_BEND = 0.7  # of the tone curve, which is a gamma of about 0.5 to 2
 _WIDER_RANGE = 1.4  # times the other's, which is more than a change of contrast by 30% gives
 _MORE_PIXELS = 1.01  # times the other's, along a side
-_LEGIBLE = 1.3  # times smaller that a page may be before less difference is allowed
+_LEGIBLE = 1.3  # times smaller that a picture may be before less difference is allowed
+_LEAST_SHARE = 0.6  # of the usual difference, reached by a photo at half its size; resizing filters differ by as much
 _MOST_CLIPPED = 0.001  # the share of values that may be clipped unnoticed
 _RETONED = 3.0  # gray levels on average, which is more than compression or a camera's drift gives
 _BLOCKIER = 0.03  # in the terms of `Grain.blocks`
@@ -123,12 +124,14 @@ class AlignedPair:
         """Whether a side stands out from its rendering anywhere."""
         rendering = self._fits[side].rendering
         shrinking = max(np.divide(rendering.source.size, matching_size(rendering.warp, self._pictures[side].size)))
-        # Shrinking a page weakens the trace of a changed letter. Enlarging makes more of what compression left.
+        # Shrinking weakens the trace of a changed letter. Enlarging makes more of what compression left.
         if self._files[1 - side].holds.is_drawing:
-            share = min(1, _LEGIBLE / shrinking)
+            shares = [min(1, _LEGIBLE / shrinking)] * 2
+        elif shrinking > _LEGIBLE:
+            shares = [max(_LEAST_SHARE, (_LEGIBLE / shrinking) ** 1.2), 1]  # a photo's lettering is in its luminance
         else:
-            share = np.clip(1 / shrinking, 1, 1.2)
-        return not all(one.worst <= share * one.limit for one in self._differences(side))
+            shares = [np.clip(1 / shrinking, 1, 1.2)] * 2
+        return not all(one.worst <= share * one.limit for one, share in zip(self._differences(side), shares))
 
     def _differences(self, side: int) -> list[Difference]:
         """How far a side is from its rendering, in luminance and in chroma."""
