@@ -12,20 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuret.decode.rules import Box, Range, Rules
 from gpuret.hits import Hits, graph_format
-from gpuret.ingest.objects import Images
-from gpuret.ingest.rules import Box, Range, Rules
-from gpuret.ingest.vectors import Matrix
 from gpuret.jobs import outputs
 from gpuret.jobs.adding import add_pictures
 from gpuret.jobs.exporting import write_arrays
 from gpuret.jobs.importing import add_vectors
 from gpuret.jobs.indexing import nothing_indexable
 from gpuret.jobs.merging import merge
-from gpuret.jobs.queries import describe_queries
-from gpuret.jobs.snapshot import Snapshot
 from gpuret.jobs.upkeep import drop_keys
 from gpuret.methods import Method, Vectors
+from gpuret.queries import describe_queries
 from gpuret.report.outputs import check_output, check_outside_indexes, output_file, output_suffix
 from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
 from gpuret.runtime.errors import UsageError, require
@@ -34,6 +31,9 @@ from gpuret.runtime.ranks import Team
 from gpuret.runtime.tensors import Features, take
 from gpuret.search.engine import Engine, Request, Result
 from gpuret.search.matrix import blocks, matrix
+from gpuret.snapshot import Snapshot
+from gpuret.sources.objects import Images
+from gpuret.sources.vectors import Matrix
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
 from gpuret.store.manifest import Manifest

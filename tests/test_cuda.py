@@ -14,11 +14,11 @@ from PIL import Image
 
 import gpuret
 from gpuret import GpuretError, Index
-from gpuret.ingest import reading
 from gpuret.jobs import extraction
 from gpuret.kernels import matrices
 from gpuret.methods import WITHOUT_WEIGHTS
 from gpuret.methods.base import Euclidean
+from gpuret.pipeline import read as reading
 from gpuret.runtime.cards import driver_version
 from gpuret.runtime.device import resolve_device
 from tests.card import CU130

@@ -15,9 +15,9 @@ import torch
 import gpuret
 from gpuret.cli.outputs import check_outputs
 from gpuret.cli.printing import print_brief, print_figures, print_hits, print_table, print_whole, visible
+from gpuret.decode.rules import Rules
 from gpuret.hits import Hits
 from gpuret.index import Index
-from gpuret.ingest.rules import Rules
 from gpuret.jobs import upkeep
 from gpuret.jobs.indexing import Summary, index_into
 from gpuret.kernels import kernel_name

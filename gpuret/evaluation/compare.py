@@ -8,12 +8,11 @@ from decimal import Decimal
 from os import PathLike as AnyPath
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from gpuret.decode.rules import Rules
 from gpuret.evaluation.labels import check_labels, labels_for
 from gpuret.evaluation.lineup import Lineup
 from gpuret.evaluation.metrics import Figures, Scores, evaluate
 from gpuret.index import Index
-from gpuret.ingest.objects import Images
-from gpuret.ingest.rules import Rules
 from gpuret.jobs.adding import add_pictures
 from gpuret.jobs.indexing import nothing_indexable
 from gpuret.methods import WITHOUT_WEIGHTS, Method, Vectors, make_method
@@ -23,6 +22,7 @@ from gpuret.runtime.device import DeviceLike, Resources
 from gpuret.runtime.errors import check_count, require
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.tensors import Features, row_bytes
+from gpuret.sources.objects import Images
 from gpuret.store.collection import Collection
 from gpuret.store.rows import Change, RowTable
 from gpuret.store.settings import Settings, given_values

@@ -9,17 +9,17 @@ import numpy as np
 from scipy import optimize, stats
 from torch import Tensor
 
-from gpuret.ingest.objects import Images
-from gpuret.ingest.ranges import ValueRanges
-from gpuret.ingest.rules import Rules
-from gpuret.jobs.queries import describe
+from gpuret.decode.ranges import ValueRanges
+from gpuret.decode.rules import Rules
 from gpuret.kernels import tables
 from gpuret.kernels.matrices import cholesky
 from gpuret.methods.base import Extractor
 from gpuret.methods.copula import Copula
+from gpuret.queries import describe
 from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
+from gpuret.sources.objects import Images
 from gpuret.stats import copula
 from gpuret.store.settings import Settings, given_values
 from gpuret.transforms.dtcwt import ORIENTATIONS

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, overload
 
+from gpuret.decode import PICTURE_SUFFIXES
+from gpuret.decode.rules import Rules
 from gpuret.index import Index
-from gpuret.ingest.decoders import PICTURE_SUFFIXES
-from gpuret.ingest.rules import Rules
-from gpuret.ingest.sheets import STEM_LIKENESS, Sheet, cell_at, read_sheet
 from gpuret.runtime.errors import GpuretError, require
 from gpuret.runtime.files import PathLike
+from gpuret.sources.tables import STEM_LIKENESS, Sheet, cell_at, read_sheet
 
 LABEL_HEADINGS = ("label", "class", "category", "labels", "classname", "group", "type")
 _AMBIGUOUS = "\0"

@@ -11,7 +11,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from gpuret.ingest.pixels import with_channels
+from gpuret.decode.pixels import with_channels
 from gpuret.jobs.extraction import check_rows
 from gpuret.methods.base import Framing, Method, pick_framings
 from gpuret.runtime.device import true_float32

@@ -18,10 +18,6 @@ from torch import Tensor
 from gpuret.evaluation.labels import labels_for
 from gpuret.evaluation.metrics import Scores, evaluate, query_figures
 from gpuret.index import Index
-from gpuret.ingest.folders import Lister
-from gpuret.ingest.objects import Images
-from gpuret.ingest.roots import Roots
-from gpuret.ingest.sources import Naming, list_images
 from gpuret.jobs.chunks import Chunk
 from gpuret.jobs.extraction import Extraction
 from gpuret.kernels.correlogram import BINS, overlap, ridges
@@ -33,6 +29,10 @@ from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_fl
 from gpuret.runtime.errors import GpuretError, require
 from gpuret.runtime.progress import log, progress
 from gpuret.runtime.tensors import Features, allocate, take
+from gpuret.sources.folders import Lister
+from gpuret.sources.naming import Naming, list_images
+from gpuret.sources.objects import Images
+from gpuret.sources.roots import Roots
 from gpuret.store.keys import Keys
 from gpuret.store.settings import Settings, given_values
 

@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from gpuret.ingest.folders import Lister
-from gpuret.ingest.roots import folders_above
 from gpuret.jobs.selection import Selection
 from gpuret.runtime.progress import log
+from gpuret.sources.folders import Lister
+from gpuret.sources.roots import folders_above
 from gpuret.store.format1 import PLACES_IN_AN_EPOCH
 
 _FEW_FOLDERS = 64

@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from gpuret.ingest.digests import ABSENT
-from gpuret.ingest.fingerprints import Fingerprinter
-from gpuret.ingest.folders import Lister
-from gpuret.ingest.listing import Listing
-from gpuret.ingest.objects import Images
-from gpuret.ingest.ranges import ValueRanges
-from gpuret.ingest.roots import Roots
-from gpuret.ingest.rules import Range, Rules
-from gpuret.ingest.sources import list_images
+from gpuret.decode.ranges import ValueRanges
+from gpuret.decode.rules import Range, Rules
 from gpuret.jobs.absence import Absence
 from gpuret.jobs.chunks import Chunk, SkipReporter
 from gpuret.jobs.extraction import Extraction
+from gpuret.jobs.fingerprints import Fingerprinter
 from gpuret.jobs.moves import Reattacher, follow_files
 from gpuret.jobs.selection import Selection
 from gpuret.methods.vectors import NO_PICTURES, Vectors
 from gpuret.runtime.device import Resources
 from gpuret.runtime.errors import require
 from gpuret.runtime.ranks import Team
+from gpuret.sources.digests import ABSENT
+from gpuret.sources.folders import Lister
+from gpuret.sources.listing import Listing
+from gpuret.sources.naming import list_images
+from gpuret.sources.objects import Images
+from gpuret.sources.roots import Roots
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
 from gpuret.store.rows import Change, RowTable, apply_changes

@@ -7,14 +7,14 @@ from itertools import chain, islice
 import numpy as np
 import torch
 
-from gpuret.ingest.batching import on_stream
-from gpuret.ingest.folders import Lister
-from gpuret.ingest.listing import Listing
-from gpuret.ingest.parcels import ORIGIN
+from gpuret.pipeline.batching import on_stream
+from gpuret.pipeline.parcels import ORIGIN
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import GpuretError, ImageError
 from gpuret.runtime.progress import log
 from gpuret.runtime.tensors import Features, join, length, move, take
+from gpuret.sources.folders import Lister
+from gpuret.sources.listing import Listing
 from gpuret.store.rows import FILE_COLUMNS, RowTable
 
 _NAMED_SKIPS = 20

@@ -15,22 +15,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuret.ingest.batching import Uploader, as_rows, in_batches, method_pixels, on_stream
-from gpuret.ingest.listing import Listing
-from gpuret.ingest.parcels import Parcel, Stack
-from gpuret.ingest.ranges import ValueRanges
-from gpuret.ingest.reader import Reader
-from gpuret.ingest.reading import ReadPlan
-from gpuret.ingest.rules import Box, Rules
-from gpuret.ingest.workers import Pool
+from gpuret.decode.ranges import ValueRanges
+from gpuret.decode.rules import Box, Rules
 from gpuret.jobs.chunks import Assembler, Chunk, Rows
 from gpuret.methods.base import Extractor
+from gpuret.pipeline.batching import Uploader, as_rows, in_batches, method_pixels, on_stream
+from gpuret.pipeline.parcels import Parcel, Stack
+from gpuret.pipeline.pool import Pool
+from gpuret.pipeline.read import ReadPlan
+from gpuret.pipeline.scheduler import Reader
 from gpuret.runtime.device import Resources, true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.memory import retry_in_parts, working_limit
 from gpuret.runtime.progress import progress
 from gpuret.runtime.tensors import Features, row_bytes
 from gpuret.runtime.threads import single_core_pool
+from gpuret.sources.listing import Listing
 
 BYTES_PER_PIXEL = 128  # for a batch's temporaries
 GPU_BATCH_PIXELS = 1 << 26  # hides the launches

@@ -6,12 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuret.ingest.digests import row_digests
-from gpuret.ingest.key_lists import read_keys
-from gpuret.ingest.listing import Listing
-from gpuret.ingest.roots import ANY_KEY
-from gpuret.ingest.rules import Rules
-from gpuret.ingest.vectors import Matrix
+from gpuret.decode.rules import Rules
 from gpuret.jobs.indexing import Summary, finish_job, stored_job
 from gpuret.jobs.selection import Selection
 from gpuret.methods.vectors import Vectors
@@ -20,6 +15,11 @@ from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import progress
 from gpuret.runtime.ranks import Team
 from gpuret.runtime.tensors import as_slice, spans
+from gpuret.sources.digests import row_digests
+from gpuret.sources.key_lists import read_keys
+from gpuret.sources.listing import Listing
+from gpuret.sources.roots import ANY_KEY
+from gpuret.sources.vectors import Matrix
 from gpuret.store.collection import SHARD_BYTES, Collection
 from gpuret.store.folder import Folder
 from gpuret.store.rows import Change, RowTable

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gpuret.ingest.digests import ABSENT
-from gpuret.ingest.objects import Images
 from gpuret.jobs.adding import Adding
 from gpuret.methods import Method, check_registered
 from gpuret.methods.base import Calibrated
@@ -18,6 +16,8 @@ from gpuret.runtime.errors import GpuretError, StoreError
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import log
 from gpuret.runtime.ranks import Team
+from gpuret.sources.digests import ABSENT
+from gpuret.sources.objects import Images
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
 from gpuret.store.rows import Change, RowTable

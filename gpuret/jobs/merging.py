@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from gpuret.ingest.digests import WHOLE
-from gpuret.ingest.fingerprints import Fingerprinter
-from gpuret.ingest.opening import file_digests, source_at
-from gpuret.ingest.roots import ANY_KEY
+from gpuret.jobs.fingerprints import Fingerprinter
 from gpuret.jobs.moves import holds_source
 from gpuret.runtime.errors import StoreError
 from gpuret.runtime.tensors import take
+from gpuret.sources.digests import WHOLE
+from gpuret.sources.opening import file_digests, source_at
+from gpuret.sources.roots import ANY_KEY
 from gpuret.store.collection import Collection
 from gpuret.store.names import Names
 from gpuret.store.rows import Change, RowTable

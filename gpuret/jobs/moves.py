@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuret.ingest.digests import ABSENT, WHOLE
-from gpuret.ingest.fingerprints import FINGERPRINT, Fingerprinter, has_digests, stamp_at
-from gpuret.ingest.listing import Listing
-from gpuret.ingest.opening import source_at
 from gpuret.jobs.absence import Absence
+from gpuret.jobs.fingerprints import FINGERPRINT, Fingerprinter, has_digests, stamp_at
 from gpuret.jobs.selection import Selection
 from gpuret.runtime.progress import log
+from gpuret.sources.digests import ABSENT, WHOLE
+from gpuret.sources.listing import Listing
+from gpuret.sources.opening import source_at
 from gpuret.store.collection import Collection
 from gpuret.store.names import Names
 from gpuret.store.rows import Change, RowTable

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gpuret.ingest.digests import digest_of
-from gpuret.ingest.fingerprints import stamp_at
-from gpuret.ingest.folders import Lister
-from gpuret.ingest.listing import Listing
-from gpuret.ingest.opening import file_digests
-from gpuret.ingest.raster import Raster, to_numpy
-from gpuret.ingest.sources import Naming
+from gpuret.decode.raster import Raster, to_numpy
+from gpuret.jobs.fingerprints import stamp_at
 from gpuret.runtime.errors import UsageError
+from gpuret.sources.digests import digest_of
+from gpuret.sources.folders import Lister
+from gpuret.sources.listing import Listing
+from gpuret.sources.naming import Naming
+from gpuret.sources.opening import file_digests
 from gpuret.store.collection import Collection
 from gpuret.store.folder import DamageError, Folder
 from gpuret.store.manifest import shard_finder

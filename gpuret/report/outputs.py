@@ -13,10 +13,10 @@ from typing import IO, Any
 
 from xxhash import xxh3_64_intdigest
 
-from gpuret.ingest.archives import ARCHIVE_SUFFIXES
-from gpuret.ingest.decoders import PICTURE_SUFFIXES
+from gpuret.decode import PICTURE_SUFFIXES
 from gpuret.runtime.errors import StoreError, require
 from gpuret.runtime.files import PathLike, atomic, check_writable
+from gpuret.sources.archives import ARCHIVE_SUFFIXES
 from gpuret.store.manifest import FORMAT
 
 _SECOND = 10**9

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageColor
 
-from gpuret.ingest.rules import Box, fitted_size
+from gpuret.decode.rules import Box, fitted_size
 
 MAP_SIDE = 192
 # Neighbours in this list differ in both hue and lightness. Classes beyond its end use it again.

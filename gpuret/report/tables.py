@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 from typing import IO, TYPE_CHECKING, Any
 
-from gpuret.ingest.sheets import FORMULA_STARTS
+from gpuret.sources.tables import FORMULA_STARTS
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import numpy as np
 from PIL.Image import Image
 
-from gpuret.ingest.archives import ARCHIVE_SUFFIXES
-from gpuret.ingest.decoders import PICTURE_SUFFIXES
-from gpuret.ingest.opening import source_at
-from gpuret.ingest.roots import Roots
-from gpuret.ingest.rules import Box
-from gpuret.ingest.thumbnails import ThumbnailSource, View
+from gpuret.decode import PICTURE_SUFFIXES
+from gpuret.decode.rules import Box
+from gpuret.report.thumbnails import ThumbnailSource, View
+from gpuret.sources.archives import ARCHIVE_SUFFIXES
+from gpuret.sources.opening import source_at
+from gpuret.sources.roots import Roots
 from gpuret.store.keys import Keys
 from gpuret.store.rows import RowTable
 

@@ -10,14 +10,14 @@ import msgspec
 import numpy as np
 import torch
 
-from gpuret.ingest.ranges import ValueRanges
-from gpuret.ingest.roots import Roots
-from gpuret.ingest.rules import Range
+from gpuret.decode.ranges import ValueRanges
+from gpuret.decode.rules import Range
 from gpuret.methods import check_registered
 from gpuret.methods.base import Calibrated
 from gpuret.runtime.errors import GpuretError, StoreError, require
 from gpuret.runtime.feature_table import FeatureTable, Segment
 from gpuret.runtime.tensors import Features, join, length
+from gpuret.sources.roots import Roots
 from gpuret.store.calibration import Projection
 from gpuret.store.folder import CHANGE, DamageError, Folder
 from gpuret.store.format1 import PLACES_IN_AN_EPOCH

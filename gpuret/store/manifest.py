@@ -11,13 +11,14 @@ import numpy as np
 import xxhash
 from msgspec import Meta, Struct, field
 
-from gpuret.ingest.rules import Range
+from gpuret.decode.rules import Range
 from gpuret.runtime.errors import StoreError, UsageError
 from gpuret.store.settings import Settings
 
 FORMAT, VERSION = "gpuret-index", 2
 MAX_BYTES = 64 << 20
 _OPTIONAL = ("unfinished_sources", "mounts")  # left out if empty, since earlier releases refuse them
+_EARLIER_RULES = {"bright_strays": True}  # what a manifest means by not naming them
 SHARD_NAME = r"^[0-9a-f]{16}\.safetensors\Z"
 
 
@@ -148,6 +149,7 @@ def read_manifest(path: Path) -> Manifest:
         if body.pop("version") == 1:
             # Its calibration is made again from the statistics, which its shards hold.
             body |= {"settings": body["settings"] | {"pages": "first"}, "calibration": None}
+        body["settings"] = _EARLIER_RULES | body["settings"]
         manifest = msgspec.convert(body, Manifest)
         manifest.parsed_settings()
     except UsageError as error:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from gpuret.ingest.rules import Rules
+from gpuret.decode.rules import Rules
 from gpuret.methods import Method, make_method, options_of, stored_method
 from gpuret.runtime.errors import require
 

@@ -10,14 +10,14 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from gpuret.decode.rules import Range
 from gpuret.evaluation.labels import labels_for
 from gpuret.index import Index
-from gpuret.ingest.objects import Images
-from gpuret.ingest.rules import Range
-from gpuret.jobs.snapshot import Snapshot
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.feature_table import FeatureTable
+from gpuret.snapshot import Snapshot
+from gpuret.sources.objects import Images
 from gpuret.tasks.classes import Classes, Twins
 from gpuret.tasks.neighbours import (
     Nearest,

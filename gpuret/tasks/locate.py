@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from scipy import ndimage
 
+from gpuret.decode.rules import Box, Range
 from gpuret.index import Index
-from gpuret.ingest.objects import Images
-from gpuret.ingest.rules import Box, Range
-from gpuret.jobs.queries import Queries
 from gpuret.methods import Vectors
+from gpuret.queries import Queries
 from gpuret.report.overlays import Outline, Overlay
 from gpuret.report.page import LARGE_COST, MAX_PICTURES, Card, Report, Section
 from gpuret.report.result import TableResult, counted
@@ -23,6 +22,7 @@ from gpuret.runtime.progress import progress
 from gpuret.runtime.tensors import spans, take
 from gpuret.search.engine import Engine
 from gpuret.search.matrix import blocks
+from gpuret.sources.objects import Images
 from gpuret.tasks.pictures import BOX_COLUMNS, Pictures, enclosing
 
 MAX_REGIONS = 1000

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuret.decode.rules import Box, Range
 from gpuret.index import Index
-from gpuret.ingest.objects import Images
-from gpuret.ingest.rules import Box, Range
 from gpuret.report.overlays import Outline, Overlay
 from gpuret.report.page import Card, Report, Section
 from gpuret.report.result import TableResult, counted
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import check_count, require
 from gpuret.runtime.feature_table import FeatureTable
+from gpuret.sources.objects import Images
 from gpuret.tasks.neighbours import Nearest, mean_distance, nearest, nearest_apart, nearest_elsewhere, searched_again
 from gpuret.tasks.pictures import BOX_COLUMNS, Pictures, enclosing, with_box
 from gpuret.tasks.twins import own_pictures

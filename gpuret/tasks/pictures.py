@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from gpuret.ingest.archives import MemberReader
-from gpuret.ingest.objects import Images
-from gpuret.ingest.opening import open_source, reason_for
-from gpuret.ingest.rules import Box, Range, Rules
-from gpuret.ingest.thumbnails import ThumbnailSource, View
-from gpuret.jobs.queries import Queries, describe_queries
-from gpuret.jobs.snapshot import Snapshot
+from gpuret.decode.rules import Box, Range, Rules
+from gpuret.queries import Queries, describe_queries
 from gpuret.report.overlays import Overlay
 from gpuret.report.page import Card
+from gpuret.report.thumbnails import ThumbnailSource, View
 from gpuret.report.views import RowViews, Shown
 from gpuret.runtime.tensors import as_slice, spans
+from gpuret.snapshot import Snapshot
+from gpuret.sources.archives import MemberReader
+from gpuret.sources.objects import Images
+from gpuret.sources.opening import open_source, reason_for
 from gpuret.store.keys import Keys, picture_names
 from gpuret.store.rows import RowTable
 

@@ -4,11 +4,11 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
-from gpuret.ingest.digests import WHOLE
-from gpuret.jobs.snapshot import Snapshot
 from gpuret.methods import Vectors
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.tensors import as_slice, spans
+from gpuret.snapshot import Snapshot
+from gpuret.sources.digests import WHOLE
 from gpuret.store.keys import picture_names
 from gpuret.tasks.neighbours import Asked, Nearest
 from gpuret.tasks.pictures import Pictures

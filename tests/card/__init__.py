@@ -18,8 +18,8 @@ from unittest import mock
 
 import torch
 
-from gpuret.ingest import batching
 from gpuret.kernels import matrices, verdicts
+from gpuret.pipeline import batching
 from tests.card import kernels, tensors
 
 CU130 = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")

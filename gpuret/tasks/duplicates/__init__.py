@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Literal, get_args
 
-from gpuret.ingest.objects import Images
-from gpuret.ingest.rules import Range, Rules
+from gpuret.decode.rules import Range, Rules
 from gpuret.runtime.device import DeviceLike, Resources, true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.progress import log
+from gpuret.sources.objects import Images
 from gpuret.tasks.duplicates.findings import findings
 from gpuret.tasks.duplicates.groups import Copies
 from gpuret.tasks.duplicates.identical import identical

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from gpuret.ingest.pixels import Encoding, to_float_pixels, with_channels
-from gpuret.ingest.raster import Raster
-from gpuret.ingest.shrinking import shrink
+from gpuret.decode.pixels import Encoding, to_float_pixels, with_channels
+from gpuret.decode.raster import Raster
+from gpuret.decode.shrinking import shrink
 from gpuret.tasks.duplicates.planes import CORNERS, Size, grid, resampled
 
 _LEAST_STEP, _MOST_STEP = 1.15, 2.5  # between these, a picture is sampled twice for each pixel of a coarser grid

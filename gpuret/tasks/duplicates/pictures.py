@@ -12,22 +12,22 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
-from gpuret.ingest.folders import Lister
-from gpuret.ingest.inventory import Inventory, take_inventories
-from gpuret.ingest.listing import Listing, Member
-from gpuret.ingest.objects import Images
-from gpuret.ingest.ranges import ValueRanges
-from gpuret.ingest.raster import Raster, to_numpy
-from gpuret.ingest.roots import Roots
-from gpuret.ingest.rules import Rules
-from gpuret.ingest.sources import Naming, list_images
-from gpuret.ingest.thumbnails import ThumbnailSource
+from gpuret.decode.ranges import ValueRanges
+from gpuret.decode.raster import Raster, to_numpy
+from gpuret.decode.rules import Rules
 from gpuret.jobs.chunks import Chunk, SkipReporter
 from gpuret.jobs.extraction import Extraction
+from gpuret.pipeline.inventory import Inventory, take_inventories
+from gpuret.report.thumbnails import ThumbnailSource
 from gpuret.report.views import Shown, WholeViews
 from gpuret.runtime.device import Resources
 from gpuret.runtime.errors import GpuretError
 from gpuret.runtime.tensors import Features, as_slice, length, spans
+from gpuret.sources.folders import Lister
+from gpuret.sources.listing import Listing, Member
+from gpuret.sources.naming import Naming, list_images
+from gpuret.sources.objects import Images
+from gpuret.sources.roots import Roots
 from gpuret.tasks.duplicates.ranking import File
 from gpuret.tasks.duplicates.thumbnails import Thumbnails
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuret.ingest.inventory import Inventory
+from gpuret.pipeline.inventory import Inventory
 
 # The format that an export is less likely to have comes first. Any other counts as lossless, and comes before all.
 _LOSSY = ("heic", "jpeg", "avif", "webp", "gif")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpuret.ingest.pixels import with_channels
+from gpuret.decode.pixels import with_channels
 from gpuret.tasks.duplicates.picture import Picture
 from gpuret.tasks.duplicates.planes import Size, from_the_edges, luminance, widened
 

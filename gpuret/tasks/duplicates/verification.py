@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpuret.ingest.batching import Uploader, on_stream
-from gpuret.ingest.first_look import BACKGROUNDS
+from gpuret.pipeline.batching import Uploader, on_stream
+from gpuret.pipeline.first_look import BACKGROUNDS
 from gpuret.runtime.device import Resources, true_float32
 from gpuret.runtime.memory import retry_in_parts
 from gpuret.runtime.progress import progress

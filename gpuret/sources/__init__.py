@@ -1,0 +1,1 @@
+"""What can be listed, opened and stamped: files, URLs, archives, objects in memory, and tables."""
