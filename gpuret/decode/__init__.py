@@ -10,12 +10,11 @@ from functools import cache
 from importlib import import_module
 from typing import BinaryIO
 
-from gpuret.decode.base import Opened, check_size
+from gpuret.decode.base import Page, check_size
 from gpuret.runtime.errors import ImageError
 
-__all__ = ["HEAD_BYTES", "PICTURE_SUFFIXES", "RAW_REFUSAL", "RAW_SUFFIXES", "Opened", "open_image", "sniff"]
+__all__ = ["HEAD_BYTES", "PICTURE_SUFFIXES", "RAW_REFUSAL", "RAW_SUFFIXES", "Page", "open_pages", "sniff"]
 
-# By the name of the module that reads the format, whose `open_<name>` takes the file.
 SIGNATURES = {
     "jpeg": rb"\xff\xd8\xff",
     "png": rb"\x89PNG\r\n\x1a\n",
@@ -30,6 +29,14 @@ SIGNATURES = {
     "heic": rb"....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1)",
 }
 _SIGNATURE = re.compile(b"|".join(b"(?P<%b>%b)" % (name.encode(), magic) for name, magic in SIGNATURES.items()), re.S)
+# The formats that each module reads, with a function `open_<format>` that takes the file.
+_MODULES = {
+    "common": ("jpeg", "png", "webp"),
+    "pillow": ("gif", "bmp", "ppm"),
+    "deep": ("jpeg2000", "avif", "heic"),
+    "jpegxl": ("jpegxl",),
+    "tiff": ("tiff",),
+}
 _FORMATS = "PNG, JPEG, TIFF, WebP, GIF, BMP, PPM, JPEG 2000, JPEG XL, AVIF or HEIC"
 
 # Camera raw files are TIFF containers whose first page is only a preview.
@@ -47,7 +54,7 @@ def sniff(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def open_image(file: BinaryIO, max_pixels: int, all_pages: bool = False) -> list[Opened]:
+def open_pages(file: BinaryIO, max_pixels: int, all_pages: bool = False) -> list[Page]:
     """The pages of a file: all, or the one that indexes without pages hold. They need the file to stay open.
 
     Raises ImageError if no page can be used. Among usable pages, a bad one keeps its place and raises when it is
@@ -59,12 +66,13 @@ def open_image(file: BinaryIO, max_pixels: int, all_pages: bool = False) -> list
     if kind is None:
         raise ImageError(f"not a {_FORMATS} file" if head else "the file is empty")
     if kind == "tiff" and all_pages:
-        from gpuret.decode.tiff_pages import open_pages
+        from gpuret.decode.tiff.pages import open_all_pages
 
-        return open_pages(file, max_pixels)
+        return open_all_pages(file, max_pixels)
     return [check_size(_opener(kind)(file), max_pixels)]
 
 
 @cache
-def _opener(kind: str) -> Callable[[BinaryIO], Opened]:
-    return getattr(import_module(f"{__name__}.{kind}"), f"open_{kind}")
+def _opener(kind: str) -> Callable[[BinaryIO], Page]:
+    module = next(name for name, kinds in _MODULES.items() if kind in kinds)
+    return getattr(import_module(f"{__name__}.{module}"), f"open_{kind}")

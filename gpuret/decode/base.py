@@ -11,7 +11,7 @@ TRUNCATED = "the file is truncated"
 _LARGE_BYTES = 64 << 20  # if less than this cannot be had, the job is at fault and not the picture
 
 
-class Opened(NamedTuple):
+class Page(NamedTuple):
     """A picture whose header has been read. Its size is the stored one, which an orientation may yet transpose."""
 
     height: int
@@ -25,22 +25,22 @@ class Opened(NamedTuple):
     """Whether it is decoded a band of rows at a time, and so needs little memory whatever its size."""
 
 
-def check_size(opened: Opened, max_pixels: int) -> Opened:
+def check_size(page: Page, max_pixels: int) -> Page:
     """Return the picture, or raise ImageError if it is too large. Up to 16 bytes of bands count as one pixel.
 
     A large picture also raises ImageError when it is decoded, if there is no memory for it.
     """
-    pixels, size = opened.height * opened.width, f"{opened.width}x{opened.height}"
-    if pixels > max_pixels or pixels * opened.pixel_bytes > 16 * max_pixels:
+    pixels, size = page.height * page.width, f"{page.width}x{page.height}"
+    if pixels > max_pixels or pixels * page.pixel_bytes > 16 * max_pixels:
         raise ImageError(f"claims {size} pixels, over the limit of {max_pixels:,}; raise it with --max-pixels")
 
     def decode() -> Raster:
         try:
-            return opened.decode()
+            return page.decode()
         except MemoryError:
             raise ImageError(f"claims {size} pixels, and there is not enough memory to decode them") from None
 
-    return opened._replace(decode=decode) if pixels * opened.pixel_bytes > _LARGE_BYTES else opened
+    return page._replace(decode=decode) if pixels * page.pixel_bytes > _LARGE_BYTES else page
 
 
 def read_at(file: BinaryIO, start: int, size: int = -1) -> bytes:
@@ -58,7 +58,7 @@ def stated_white(bits: int) -> int | None:
 
 
 def boxes(file: BinaryIO, start: int = 0, stop: int | None = None) -> Iterator[tuple[bytes, int, int]]:
-    """The type, start and stop of each box's content, in the container of JPEG 2000, JPEG XL and AVIF."""
+    """The type, start and stop of each box's content, in the container of JPEG 2000 and JPEG XL."""
     stop = file.seek(0, 2) if stop is None else stop
     while start + 8 <= stop:
         size, kind = struct.unpack(">I4s", read_at(file, start, 8))
@@ -68,11 +68,3 @@ def boxes(file: BinaryIO, start: int = 0, stop: int | None = None) -> Iterator[t
             return
         yield kind, start + header, min(start + size, stop)
         start += size
-
-
-def find_box(file: BinaryIO, kinds: tuple[bytes, ...], start: int = 0, stop: int | None = None) -> tuple[int, int]:
-    """The start and stop of the content of the first box of one of these types. Raises ImageError without one."""
-    for kind, *span in boxes(file, start, stop):
-        if kind in kinds:
-            return span[0], span[1]
-    raise ImageError(f"the file is damaged or truncated: it has no {kinds[0].decode()} box")

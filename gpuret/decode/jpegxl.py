@@ -5,7 +5,7 @@ from typing import BinaryIO
 import numpy as np
 from imagecodecs import jpegxl_decode
 
-from gpuret.decode.base import Opened, boxes, read_at, stated_white
+from gpuret.decode.base import Page, boxes, read_at, stated_white
 from gpuret.decode.colour import from_premultiplied
 from gpuret.decode.raster import Raster
 from gpuret.runtime.errors import ImageError
@@ -88,7 +88,7 @@ def _codestream_head(file: BinaryIO) -> bytes:
     return head
 
 
-def open_jpegxl(file: BinaryIO) -> Opened:
+def open_jpegxl(file: BinaryIO) -> Page:
     """Read a JPEG XL file's header. Of an animation, the picture is the first frame."""
     fields = _Fields(_codestream_head(file)[2:])
     (height, width), bits, extras = fields.size(), 8, 0
@@ -111,4 +111,4 @@ def open_jpegxl(file: BinaryIO) -> Opened:
             pixels = from_premultiplied(pixels, 1 if pixels.dtype.kind == "f" else 2**bits - 1)
         return Raster(pixels, alpha, stated_white(bits))
 
-    return Opened(height, width, (3 + extras) * -(-bits // 8), decode, bits > 8)
+    return Page(height, width, (3 + extras) * -(-bits // 8), decode, bits > 8)

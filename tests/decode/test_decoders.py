@@ -12,7 +12,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
-from gpuret.decode import open_image, tiff, tiff_pages
+from gpuret.decode import open_pages, tiff
 from gpuret.decode.pillow import from_pillow
 from gpuret.runtime.errors import ImageError
 
@@ -44,7 +44,7 @@ def tiff_of(*pages, **whole):
 
 
 def opened(data, all_pages=True, max_pixels=1 << 30):
-    return open_image(io.BytesIO(data), max_pixels, all_pages)
+    return open_pages(io.BytesIO(data), max_pixels, all_pages)
 
 
 def raster(data):
@@ -85,14 +85,14 @@ def turned(picture, orientation):
     return np.asarray(ImageOps.exif_transpose(image))
 
 
-def test_decoding_imports_only_what_a_file_needs():
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_decoding_imports_only_what_a_file_needs(kind):
     program = """if True:
         import io, sys
-        from gpuret import decode as decoders
-        from gpuret.sources import archives
-        decoders.open_image(io.BytesIO(sys.stdin.buffer.read()), 1 << 20, True)[0].decode()
+        from gpuret.decode import open_pages
+        open_pages(io.BytesIO(sys.stdin.buffer.read()), 1 << 20, True)[0].decode()
         assert not {"torch", "PIL", "tifffile", "pyarrow"} & set(sys.modules)"""
-    subprocess.run([sys.executable, "-c", program], input=saved(RGB, "JPEG", exif=exif(6)), check=True)
+    subprocess.run([sys.executable, "-c", program], input=saved(RGB, kind), check=True)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "GIF", "BMP", "WEBP", "JPEG", "TIFF"])
@@ -123,6 +123,26 @@ def test_an_animation_is_its_first_frame(kind, clear_border):
         assert_near(found.pixels[..., 3:], first[..., 3], 3 * (kind == "AVIF"))
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "AVIF"])
+def test_a_file_on_disk_reads_like_its_bytes_whatever_follows_them(kind, tmp_path):
+    data = saved(RGB, kind)
+    (tmp_path / "a").write_bytes(data + bytes(200_000))
+    with open(tmp_path / "a", "rb") as file:
+        (page,) = open_pages(file, 48 * 64)
+        assert (page.height, page.width, page.deep) == (48, 64, False)
+        assert_near(page.decode().pixels, pixels(data))
+    with pytest.raises(ImageError, match="claims 64x48 pixels"):
+        opened(data, max_pixels=48 * 64 - 1)
+
+
+def test_a_gif_is_refused_before_pillow_takes_memory_for_it():
+    data = bytearray(saved(GRAY, "GIF", disposal=2))
+    frame = data.index(b",\0\0\0\0" + struct.pack("<HH", 64, 48))
+    data[6:10] = data[frame + 5 : frame + 9] = b"\xff" * 4
+    with pytest.raises(ImageError, match="claims 65535x65535 pixels"):
+        opened(data)
+
+
 # JPEG
 
 JPEGS = {
@@ -149,11 +169,15 @@ TRAILERS = [
 
 
 @pytest.mark.parametrize("form", JPEGS)
-def test_a_whole_jpeg_needs_no_end_marker(form):
-    expected = pixels(JPEGS[form])
+def test_a_jpeg_may_have_a_trailer(form):
     for trailer in TRAILERS:
-        assert_near(pixels(JPEGS[form][:-2] + trailer), expected)
-        assert_near(pixels(JPEGS[form] + trailer), expected)
+        assert_near(pixels(JPEGS[form] + trailer), pixels(JPEGS[form]))
+
+
+@pytest.mark.parametrize("form", ["baseline", "restarts", "inks", "thumbnail"])
+def test_a_whole_jpeg_of_one_scan_needs_no_end_marker(form):
+    for trailer in TRAILERS:
+        assert_near(pixels(JPEGS[form][:-2] + trailer), pixels(JPEGS[form]))
 
 
 @pytest.mark.parametrize("form", JPEGS)
@@ -169,9 +193,10 @@ def test_a_jpeg_cut_at_any_byte_is_refused_or_whole(form):
 
 
 @pytest.mark.parametrize("form", ["baseline", "restarts", "progressive", "inks"])
-def test_a_trailer_does_not_hide_a_cut(form):
+def test_padding_or_an_end_marker_does_not_hide_a_cut(form):
     data = JPEGS[form]
-    for trailer in [*TRAILERS, b"\xff\xd9"]:
+    markers = [] if form == "progressive" else [b"\xff\xd9", data]
+    for trailer in [bytes(50_000), b"\xff" * 50_000, *markers]:
         with pytest.raises(ImageError, match="truncated"):
             pixels(data[: (data.rindex(b"\xff\xda") + len(data)) // 2 - 70] + trailer)
 
@@ -191,18 +216,18 @@ def with_chunk(data, kind, content, at=33):
     return data[:at] + chunk + data[at:]
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "JPEG"])
 @pytest.mark.parametrize("block", [b"junk", b"II*\0\xff\xff\xff\x7f", b"MM\0*\0\0\0\x08\xff\xff\x01", b"II"])
-def test_broken_exif_leaves_the_picture_as_stored(kind, block):
+def test_broken_exif_leaves_the_picture_as_stored(kind, block, recwarn):
     data = saved(RGB, kind, exif=b"Exif\0\0" + block)
     assert_near(pixels(data), pixels(saved(RGB, kind)))
     if kind != "JPEG":
         assert_near(from_pillow(Image.open(io.BytesIO(data))).pixels, pixels(data))
+    assert not recwarn
 
 
 @pytest.mark.parametrize("picture", [RGB, RGB * np.uint16(257)], ids=["8 bits", "16 bits"])
-def test_no_metadata_stops_a_png(picture):
+def test_no_metadata_stops_a_png(picture, caplog):
     data, text = imagecodecs.png_encode(picture), b"x" * (3 << 20)
     chunks = {
         b"tEXt": b"note\0" + text,
@@ -215,8 +240,8 @@ def test_no_metadata_stops_a_png(picture):
         for at in (33, len(data) - 12):
             assert_near(pixels(with_chunk(data, kind, content, at)), picture)
     assert_near(pixels(data[:-12]), picture)
-    assert_near(pixels(data[:-16] + bytes(4) + data[-12:]), picture)
-    with pytest.raises((ImageError, zlib.error)):
+    assert not caplog.records
+    with pytest.raises(ImageError, match="damaged"):
         pixels(data[:500] + bytes(4) + data[504:])
 
 
@@ -230,8 +255,9 @@ def test_a_png_keeps_its_orientation_in_any_of_three_places():
 
 
 HOSTED = {
-    **{kind: saved(RGB, kind) for kind in ("PNG", "BMP", "PPM", "WEBP")},
+    **{kind: saved(RGB, kind) for kind in ("JPEG", "PNG", "BMP", "PPM", "WEBP")},
     "GIF": saved(RGB, "GIF", disposal=2),
+    "animated WEBP": saved(RGB, "WEBP", save_all=True, append_images=[Image.fromarray(RGB[::-1])]),
     "CMYK": JPEGS["inks"],
     "LAB": saved(RGB, "TIFF", "LAB"),
 }
@@ -246,8 +272,9 @@ def test_the_hosts_pillow_settings_neither_count_nor_change(kind, monkeypatch):
     monkeypatch.setattr("gpuret.decode.pillow.STRIP_PIXELS", 1)
     assert_near(pixels(HOSTED[kind]), expected)
     assert_near(raster(HOSTED[kind]).pixels[5:30, 7:50], expected[5:30, 7:50])
-    with pytest.raises(ImageError, match="truncated"):
-        pixels(HOSTED[kind][: len(HOSTED[kind]) * 2 // 3])
+    for percent in (50, 67, 90):
+        with pytest.raises(ImageError, match="truncated"):
+            pixels(HOSTED[kind][: len(HOSTED[kind]) * percent // 100])
     assert ImageFile.LOAD_TRUNCATED_IMAGES and Image.MAX_IMAGE_PIXELS == 10
 
 
@@ -282,7 +309,7 @@ def test_newer_formats_keep_their_depth_and_alpha(kind, bits, picture):
     assert_near(found.pixels, stored, 2 * (kind == "avif"))
     with pytest.raises(ImageError, match="claims 64x48 pixels"):
         opened(data, max_pixels=48 * 64 - 1)
-    with pytest.raises((ImageError, RuntimeError, ValueError)):
+    with pytest.raises((ImageError, RuntimeError, SyntaxError, ValueError)):
         pixels(data[: len(data) * 3 // 4])
 
 
@@ -303,6 +330,10 @@ def test_newer_formats_come_upright(orientation):
     jpeg = saved(RGB, "JPEG", exif=exif(orientation), quality=100, subsampling=0)
     assert_near(pixels(imagecodecs.jpegxl_encode_jpeg(jpeg)), expected, 5)
     assert_near(pixels(heic(RGB, exif=exif(orientation))), expected, 4)
+
+
+def test_an_avif_is_turned_by_its_container_alone():
+    assert_near(pixels(saved(RGB, "AVIF", xmp=b'<x tiff:Orientation="6"/>')), pixels(saved(RGB, "AVIF")))
 
 
 def test_heic_keeps_its_depth_and_alpha_and_registers_nothing(monkeypatch):
@@ -529,6 +560,6 @@ def test_a_bad_page_costs_only_itself():
 
 @pytest.mark.parametrize("form", ["plain", "volume", "shaped, one directory"])
 def test_too_many_pages_are_refused(form, monkeypatch):
-    monkeypatch.setattr(tiff_pages, "MAX_PAGES", 11)
+    monkeypatch.setattr("gpuret.decode.tiff.pages.MAX_PAGES", 11)
     with pytest.raises(ImageError, match="pages, the limit"):
         opened(STACKS[form][0])

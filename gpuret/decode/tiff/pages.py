@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from tifffile import TiffFile
 
-from gpuret.decode.base import TRUNCATED, Opened, check_size
+from gpuret.decode.base import TRUNCATED, Page, check_size
 from gpuret.decode.tiff import MAX_PAGES, is_narrow, open_channels, open_narrow, open_page, page_of
 from gpuret.runtime.errors import ImageError
 
@@ -22,15 +22,15 @@ _SIDE_SERIES = re.compile(r"(label|macro|thumbnail|overview|preview|map|probabil
 _SIDE_PAGE = re.compile(r"(label|macro|thumbnail)\b", re.I)
 _MASK_MODEL = 4
 
-Opener = Callable[[], list[Opened]]
+Opener = Callable[[], list[Page]]
 
 
-def open_pages(file: BinaryIO, max_pixels: int) -> list[Opened]:
+def open_all_pages(file: BinaryIO, max_pixels: int) -> list[Page]:
     """Every picture of a TIFF, in the file's order. A bad one raises its ImageError when it is decoded."""
     tiff = TiffFile(file, name="picture", _multifile=False)  # the other files of an OME set are read in their turn
     if _has_page(tiff, MAX_PAGES):
         raise ImageError(_TOO_MANY)
-    found: list[Opened | ImageError] = []
+    found: list[Page | ImageError] = []
     for opener in _openers(tiff):
         try:
             found += [check_size(opened, max_pixels) for opened in opener()]
@@ -38,11 +38,11 @@ def open_pages(file: BinaryIO, max_pixels: int) -> list[Opened]:
             found.append(error)
         if len(found) > MAX_PAGES:
             raise ImageError(_TOO_MANY)
-    usable = next((page for page in found if isinstance(page, Opened)), None)
+    usable = next((page for page in found if isinstance(page, Page)), None)
     if usable is None:
         raise ImageError(str(found[0]) if found else TRUNCATED)
     failing = usable._replace(deep=False, streamed=False)
-    return [page if isinstance(page, Opened) else failing._replace(decode=partial(_fail, str(page))) for page in found]
+    return [page if isinstance(page, Page) else failing._replace(decode=partial(_fail, str(page))) for page in found]
 
 
 def _fail(problem: str) -> Any:
@@ -133,5 +133,5 @@ def _planes(series: Any) -> Iterator[Opener]:
         yield partial(_open_plane, pages)
 
 
-def _open_plane(pages: list[Any]) -> list[Opened]:
+def _open_plane(pages: list[Any]) -> list[Page]:
     return open_page(pages[0]) if len(pages) == 1 and pages[0] is not None else [open_channels(pages)]

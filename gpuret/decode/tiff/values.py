@@ -124,8 +124,8 @@ def _is_still_ycbcr(page: Any) -> bool:
     if page.planarconfig != 1:
         return True
     if page.compression in _JPEG_2000:
-        from gpuret.decode.jpeg2000 import read_header
+        from gpuret.decode.deep import jpeg2000_header
 
         start = next(offset for offset, size in zip(page.dataoffsets, page.databytecounts) if size)
-        return not read_header(page.parent.filehandle, start).from_ycbcr
+        return not jpeg2000_header(page.parent.filehandle, start).from_ycbcr
     return page.compression not in _JPEG

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from tifffile import TiffFile
 
-from gpuret.decode import tiff_values
-from gpuret.decode.base import TRUNCATED, Opened, read_at
+from gpuret.decode.base import TRUNCATED, Page, read_at
 from gpuret.decode.raster import Raster, upright
+from gpuret.decode.tiff import values
 from gpuret.runtime.errors import ImageError
 
 WHOLE_BYTES = 64 << 20
@@ -20,7 +20,7 @@ MAX_PAGES = 100_000
 _PLAIN_ROWS = 64
 
 
-def open_tiff(file: BinaryIO) -> Opened:
+def open_tiff(file: BinaryIO) -> Page:
     """The picture that an index without pages holds: the first page, or the first plane if its bands span pages."""
     tiff = TiffFile(file, name="picture")
     first = tiff.pages.first
@@ -45,7 +45,7 @@ def page_of(series: Any, number: int) -> Any:
     frame = series[number] if number < len(series) else None
     if frame is None or not frame.is_frame:
         return frame
-    if tiff_values.needs_libtiff(first):  # which goes by the page's number
+    if values.needs_libtiff(first):  # which goes by the page's number
         return frame.aspage()
     page.dataoffsets, page.databytecounts, page.jpegtables = frame.dataoffsets, frame.databytecounts, frame.jpegtables
     return page
@@ -56,7 +56,7 @@ def is_narrow(shape: Sequence[int]) -> bool:
     return len(shape) >= 3 and shape[-1] < 16 <= shape[-3]
 
 
-def open_narrow(series: Any, number: int) -> Opened:
+def open_narrow(series: Any, number: int) -> Page:
     """One of the pictures (H, W, bands) of a series whose pages are their rows."""
     height, width, bands = series.shape[-3:]
 
@@ -65,24 +65,24 @@ def open_narrow(series: Any, number: int) -> Opened:
             pixels = series.asarray()
         else:
             pixels = np.stack([_planes(page_of(series, number * height + row)) for row in range(height)])
-        return Raster(pixels.reshape(height, width, bands), no_data=tiff_values.no_data(series.keyframe))
+        return Raster(pixels.reshape(height, width, bands), no_data=values.no_data(series.keyframe))
 
-    return Opened(height, width, bands * series.dtype.itemsize, decode)
+    return Page(height, width, bands * series.dtype.itemsize, decode)
 
 
-def open_channels(pages: list[Any]) -> Opened:
+def open_channels(pages: list[Any]) -> Page:
     """The picture whose bands are these gray pages. Their values count, whatever colours display them."""
     present = [page for page in pages if page is not None]
     if not present:
         raise ImageError("the plane is missing from the file")
     first = present[0]
-    tiff_values.prepare(first)
+    values.prepare(first)
 
     def stacked(read: Callable[[Any], np.ndarray]) -> Raster:
         planes = [None if page is None else read(page)[0, ..., 0] for page in pages]
         blank = np.zeros_like(next(plane for plane in planes if plane is not None))  # a channel not taken here
         pixels = np.stack([blank if plane is None else plane for plane in planes])
-        return Raster(np.moveaxis(pixels, 0, -1), no_data=tiff_values.no_data(first))
+        return Raster(np.moveaxis(pixels, 0, -1), no_data=values.no_data(first))
 
     streamed = len(pages) * first.nbytes > WHOLE_BYTES and first.imagedepth == 1
 
@@ -91,30 +91,30 @@ def open_channels(pages: list[Any]) -> Opened:
             return _streamed(present, lambda number: stacked(lambda page: _band(page, number)))
         return stacked(lambda page: _planes(page)[:, 0])
 
-    return Opened(first.imagelength, first.imagewidth, len(pages) * first.dtype.itemsize, decode, True, streamed)
+    return Page(first.imagelength, first.imagewidth, len(pages) * first.dtype.itemsize, decode, True, streamed)
 
 
-def open_page(page: Any) -> list[Opened]:
+def open_page(page: Any) -> list[Page]:
     """The picture of a page, or of each plane of a page that is a volume."""
-    tiff_values.prepare(page)
+    values.prepare(page)
     orientation = page.tags.valueof("Orientation", 1)
-    by_libtiff = tiff_values.needs_libtiff(page)
+    by_libtiff = values.needs_libtiff(page)
     streamed = bool(page.nbytes > WHOLE_BYTES and page.imagedepth == 1 and orientation == 1 and not by_libtiff)
 
-    def opened(depth: int) -> Opened:
+    def opened(depth: int) -> Page:
         def decode() -> Raster:
             if streamed:
-                return _streamed([page], lambda number: tiff_values.resolved(page, _band(page, number)))
+                return _streamed([page], lambda number: values.resolved(page, _band(page, number)))
             if by_libtiff:
                 _check_whole(page)
-                raster = tiff_values.from_libtiff(page)
+                raster = values.from_libtiff(page)
             else:
                 planes = _planes(page)[:, 0] if page.imagedepth == 1 else volume()[:, depth].copy()
-                raster = tiff_values.resolved(page, planes)
+                raster = values.resolved(page, planes)
             return replace(raster, pixels=upright(raster.pixels, orientation))
 
         pixel_bytes = page.imagedepth * page.samplesperpixel * page.dtype.itemsize
-        return Opened(page.imagelength, page.imagewidth, pixel_bytes, decode, page.dtype != np.uint8, streamed)
+        return Page(page.imagelength, page.imagewidth, pixel_bytes, decode, page.dtype != np.uint8, streamed)
 
     volume = lru_cache(1)(lambda: _planes(page))
     return [opened(depth) for depth in range(min(page.imagedepth, MAX_PAGES + 1))]
