@@ -22,8 +22,7 @@ from gpuret.jobs.indexing import nothing_indexable
 from gpuret.jobs.merging import merge
 from gpuret.jobs.upkeep import drop_keys
 from gpuret.methods import Method, Vectors
-from gpuret.queries import describe_queries
-from gpuret.report.outputs import check_output, check_outside_indexes, output_file, output_suffix
+from gpuret.report.outputs import check_output, output_file, output_suffix
 from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
 from gpuret.runtime.errors import UsageError, require
 from gpuret.runtime.files import PathLike
@@ -35,7 +34,7 @@ from gpuret.snapshot import Snapshot
 from gpuret.sources.objects import Images
 from gpuret.sources.vectors import Matrix
 from gpuret.store.collection import Collection
-from gpuret.store.folder import Folder
+from gpuret.store.folder import Folder, check_outside_indexes
 from gpuret.store.manifest import Manifest
 from gpuret.store.settings import Settings, given_values
 
@@ -70,6 +69,7 @@ class Index:
         gray: bool = False,
         max_side: int | None = None,
         value_range: Range | None = None,
+        no_data: float | None = None,
         bands: int | Sequence[int] | None = None,
         pages: str = "all",
         max_area: int | None = None,
@@ -95,6 +95,7 @@ class Index:
         values = {
             "gray": gray,
             "value_range": value_range,
+            "no_data": no_data,
             "bands": bands,
             "max_area": max_area,
             "max_pixels": max_pixels,
@@ -302,7 +303,7 @@ class Index:
         They compare with `features`. The pictures keep the order given, and in a tiled index each has the rows that
         `add` would give it: its tiles, row by row. Raises ImageError for a picture that cannot be used.
         """
-        found, rules = self.snapshot().describe(images, value_range, workers), self.settings.rules
+        found, rules = self.snapshot().extract(images, value_range, workers=workers), self.settings.rules
         if not rules.tile or rules.stride:
             return found.features
         is_on_grid = (found.table.rows["box"][:, :2] % rules.tile == 0).all(1)  # a query is also covered to its edges
@@ -334,8 +335,7 @@ class Index:
         for query in queries if isinstance(queries, list | tuple) else [queries]:
             if isinstance(query, str) and not os.path.lexists(query) and now.keys.find([query])[0] >= 0:
                 raise UsageError(f"{query} is a key and not a file; search for it with --key, or search_keys")
-        resources = now.engine.resources
-        found = describe_queries(queries, now.collection, resources, value_range, box, workers=workers, strict=strict)
+        found = now.extract(queries, value_range, box=box, workers=workers, strict=strict)
         with true_float32():
             result = now.engine.search(found.features, found.sizes, request)
         return Hits(*result, now.shown_queries(found), now.shown, skipped=found.skipped)

@@ -1,8 +1,8 @@
-"""Describing pictures, or taking in vectors, that are not added to an index."""
+"""The features of pictures, or vectors, that are not added to an index."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
@@ -11,19 +11,20 @@ import torch
 
 from gpuret.decode.ranges import ValueRanges
 from gpuret.decode.rules import Box, Rules
-from gpuret.jobs.chunks import Chunk, SkipReporter
-from gpuret.jobs.extraction import Extraction
 from gpuret.methods.base import Extractor
 from gpuret.methods.vectors import Vectors
-from gpuret.runtime.device import Resources
+from gpuret.pipeline.assembly import SkipReporter
+from gpuret.pipeline.extract import extract
+from gpuret.runtime.device import Resources, true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features, join, take
-from gpuret.sources.folders import Lister
 from gpuret.sources.key_lists import read_keys
+from gpuret.sources.lister import Lister
 from gpuret.sources.listing import Listing
-from gpuret.sources.naming import Naming, list_images
+from gpuret.sources.naming import Naming
 from gpuret.sources.objects import Images
 from gpuret.sources.roots import Roots
+from gpuret.sources.source import Source
 from gpuret.sources.vectors import Matrix
 from gpuret.store.collection import Collection
 from gpuret.store.names import Names
@@ -39,7 +40,7 @@ class Queries:
     table: RowTable
     """A file for each query. Names may repeat."""
     features: Features
-    sources: list[Any]
+    sources: list[Source | None]
     """For each query what a thumbnail is drawn from, or None."""
     ranges: ValueRanges
     box: Box | None = None
@@ -57,62 +58,51 @@ class Queries:
         return np.diff(self.table.first_rows).tolist()
 
 
-def describe(
+def extract_in_order(
     images: Images,
     extractor: Extractor,
-    rules: Rules,
     ranges: ValueRanges,
     resources: Resources,
     *,
-    workers: int | None = None,
-    box: Box | None = None,
     strict: bool = True,
     roots: Roots | None = None,
     indexed: Names | None = None,
     convert: Callable[[Features], Features] = lambda features: features,
+    **how: Any,
 ) -> Queries:
     """Extract and `convert` all pictures' features. Raises ImageError for the first that cannot be used.
 
     Without `strict`, such pictures are warned of and skipped, unless no other is left.
     Files are named as `roots` names them. Those among the `indexed` are taken to be in the index's value range.
+    `how` are further keywords of `extract`.
     """
-    tables: list[RowTable] = []
-    features: list[Features] = []
-    sources: dict[int, Any] = {}
-    with_problems: list[Chunk] = []
-    with closing(Extraction(extractor, rules, ranges, resources, workers, box)) as job:
-        lister = Lister(Roots(roots.places if roots else None), job.reader)
-        job.reader.are_indexed = indexed is not None
+    lister, sources = Lister(Roots(roots.places if roots else None), in_order=True), dict[int, Source | None]()
 
-        def listings() -> Iterator[Listing]:
-            for listing in list_images(images, lister, Naming(), bool(rules.bands), in_order=True):
-                if job.reader.are_indexed and indexed is not None:
-                    job.reader.are_indexed = not listing.in_memory and bool((indexed.find(listing.names) >= 0).all())
-                kept = max(0, KEPT_OBJECTS - len(sources)) if listing.in_memory else len(listing)
-                sources.update(
-                    (place, listing.source(i)) for i, place in enumerate(listing.facts["place"][:kept].tolist())
-                )
-                yield listing
+    def noting_sources(listings: Iterator[Listing]) -> Iterator[Listing]:
+        for listing in listings:
+            if indexed is not None and not listing.in_memory:
+                listing.facts["is_in_range"] = indexed.find(listing.names) >= 0
+            kept = max(0, KEPT_OBJECTS - len(sources)) if listing.in_memory else len(listing)
+            sources.update(zip(listing.facts["place"][:kept].tolist(), listing.sources))
+            yield listing
 
-        def collect(chunk: Chunk) -> None:
-            if strict:
-                SkipReporter(lister, strict).report(chunk)
-            elif any(chunk.pictures.sources):
-                with_problems.append(replace(chunk, features={}))
-            if chunk.features:
-                tables.append(chunk.table(bool(rules.tile)))
-                features.append(convert(chunk.features))
-
-        job.run(listings(), collect, on_device=True, stop_at_problem=strict)
-    reporter = SkipReporter(lister, strict=not tables)
-    skipped = {key: reason for chunk in with_problems for key, reason in reporter.report(chunk).items()}
+    tables, features, skipped = list[RowTable](), list[Features](), dict[str, str]()
+    how |= {"lister": lister, "select": noting_sources, "strict": strict, "warn": False, "on_device": True}
+    with closing(extract(images, extractor, ranges.rules, resources, ranges=ranges, **how)) as batches:
+        for batch in batches:
+            ranges, skipped = batch.ranges, skipped | batch.errors
+            if batch.features:
+                tables.append(RowTable.of_batch(batch, bool(ranges.rules.tile)))
+                with true_float32():
+                    features.append(convert(batch.features))
+    SkipReporter(lister.roots, strict=not tables).report(skipped)
     require(tables, "there are no pictures among the queries")
     table, rows = RowTable.join(tables), join(features)
     if (np.diff(table.files["place"]) < 0).any():
         order = table.rows_of(np.argsort(table.files["place"]))
         table, rows = table.take(order), take(rows, torch.from_numpy(order))
     shown = [sources.get(place) for place in table.files["place"].tolist()]
-    return Queries(table.with_slots(np.arange(len(table))), rows, shown, job.reader.plan.ranges, box, skipped)
+    return Queries(table.with_slots(np.arange(len(table))), rows, shown, ranges, how.get("box"), skipped)
 
 
 def checked_box(box: Any) -> Box:
@@ -127,25 +117,25 @@ def checked_box(box: Any) -> Box:
     return left, top, width, height
 
 
-def describe_queries(
+def extract_queries(
     images: Images, collection: Collection, resources: Resources, value_range: Any = None, box: Any = None, **how: Any
 ) -> Queries:
     """Pictures, or the same `box` of each, by a collection's rules and in the space of its features.
 
-    `how` may be `workers` and `strict`, as for `describe`.
+    `how` may be `workers` and `strict`, as for `extract_in_order`.
     """
     settings, projection = collection.settings, collection.projection
     if isinstance(settings.method, Vectors):
         require(box is None, "a box takes part of a picture, and this index holds imported vectors; leave it out")
         return _vector_queries(images, settings.method, resources)
-    ranges = collection.value_ranges(replace(settings.rules, value_range=value_range).value_range, query=True)
     how |= {
         "box": None if box is None else checked_box(box),
+        "is_query": True,
         "roots": collection.roots,
         "indexed": None if collection.manifest.has_stated_ranges else collection.table.names,
     }
     how |= {"convert": projection.project} if projection else {}
-    return describe(images, settings.method, settings.rules, ranges, resources, **how)
+    return extract_in_order(images, settings.method, collection.value_ranges(value_range), resources, **how)
 
 
 def _vector_queries(vectors: Any, method: Vectors, resources: Resources) -> Queries:
@@ -156,4 +146,4 @@ def _vector_queries(vectors: Any, method: Vectors, resources: Resources) -> Quer
     names = Naming().take(len(matrix)) if matrix.keys is None else read_keys(matrix.keys, len(matrix))
     table = RowTable.of(names, {}, {"file": numbers, "slot": numbers}, tiled=False)
     features = {"vector": torch.from_numpy(matrix.rows(numbers, dtype)).to(resources.device)}
-    return Queries(table, features, [None] * len(matrix), ValueRanges())
+    return Queries(table, features, [None] * len(matrix), ValueRanges(Rules()))

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 
-from gpuret.decode.rules import Box, Range
-from gpuret.queries import Queries, describe_queries
-from gpuret.report.thumbnails import ThumbnailSource
+from gpuret.decode.rules import Range
+from gpuret.queries import Queries, extract_queries
 from gpuret.report.views import RowViews, Shown, WholeViews
 from gpuret.runtime.device import Resources
 from gpuret.runtime.errors import UsageError
@@ -22,7 +22,7 @@ from gpuret.store.keys import Keys, picture_names
 from gpuret.store.rows import RowTable
 
 JOINED_BELOW_BYTES = 32 << 20  # so few features are quicker to search as one tensor than where they lie
-_FREE_RULES = ("tile", "stride", "max_side", "value_range", "bands", "pages", "max_area")
+_FREE_RULES = ("tile", "stride", "max_side", "value_range", "no_data", "bright_strays", "bands", "pages", "max_area")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +77,15 @@ class Snapshot:
     @cached_property
     def shown(self) -> Shown:
         """The rows' keys and pictures."""
-        source = ThumbnailSource(self.collection.settings.rules, self.collection.value_ranges())
-        return Shown(self.keys, RowViews(self.table, self.collection.roots), source)
+        return Shown(self.keys, RowViews(self.table, self.collection.roots), self.collection.value_ranges())
 
-    def describe(
-        self, images: Images, value_range: Range | None, workers: int | None, box: Box | None = None
-    ) -> Queries:
-        """New pictures, or the same `box` of each, in the space of these rows. Raises ImageError."""
-        return describe_queries(images, self.collection, self.engine.resources, value_range, box, workers=workers)
+    def extract(self, images: Images, value_range: Range | None, **how: Any) -> Queries:
+        """New pictures in the space of these rows. `how` may be `box`, `workers` and `strict`. Raises ImageError."""
+        return extract_queries(images, self.collection, self.engine.resources, value_range, **how)
 
     def shown_queries(self, queries: Queries) -> Shown:
         """The queries' keys and pictures."""
-        source = ThumbnailSource(self.collection.settings.rules, queries.ranges)
-        return Shown(queries.names, WholeViews(queries.sources, queries.box), source)
+        return Shown(queries.names, WholeViews(queries.sources, queries.box), queries.ranges)
 
     def features_of(self, other: "Snapshot") -> FeatureTable:
         """Another index's rows in the space of this one's. Raises UsageError if their methods differ."""

@@ -14,11 +14,11 @@ from PIL import Image
 
 import gpuret
 from gpuret import GpuretError, Index
-from gpuret.jobs import extraction
 from gpuret.kernels import matrices
 from gpuret.methods import WITHOUT_WEIGHTS
 from gpuret.methods.base import Euclidean
 from gpuret.pipeline import read as reading
+from gpuret.pipeline import stages
 from gpuret.runtime.cards import driver_version
 from gpuret.runtime.device import resolve_device
 from tests.card import CU130
@@ -131,16 +131,16 @@ def test_all_jobs_share_one_stream_for_copies(simulated):
 
 
 def test_a_dead_workers_memory_is_unpinned_at_once(simulated, folder, monkeypatch):
-    take, pinned, takers = extraction._Stages.take, [], set()
+    take, pinned, takers = stages.Stages.take, [], set()
 
-    def killing(stages, parcel):
+    def killing(self, parcel, at_once):
         (worker,) = psutil.Process().children() or [None]
         if len(pinned) == 1:
             worker.kill()
         takers.add(worker), pinned.append(len(card.pinned))
-        take(stages, parcel)
+        return take(self, parcel, at_once)
 
-    monkeypatch.setattr(extraction._Stages, "take", killing)
+    monkeypatch.setattr(stages.Stages, "take", killing)
     with simulated() as card:
         assert len(Index.build(folder, "ggd", device="cuda", workers=1, tile=32, memory="1M")) == 48
         assert len(takers - {None}) == 2 and max(pinned) == 1 and not card.pinned
@@ -188,7 +188,7 @@ def test_an_error_of_the_card_is_not_blamed_on_the_picture(error, form, cuda, mo
     def failing(*_):
         raise error
 
-    monkeypatch.setattr(reading, "pick_bands", failing)
+    monkeypatch.setattr(reading, "cut", failing)
     with pytest.raises(type(error)):
         Index.build(form(torch.tensor(textures(), device=cuda).permute(0, 3, 1, 2)), "weibull", device=cuda)
 
@@ -218,7 +218,7 @@ def test_features_that_are_not_finite_are_refused_under_any_name_and_in_queries(
 def test_cudnn_is_touched_only_for_a_method_that_convolves_on_a_card(device, tmp_path, monkeypatch):
     """Its default on torch 2.14 cannot be put back, so a job that need not change it must not."""
     seen, model = [], save_tiny_model(tmp_path)
-    monkeypatch.setattr(extraction, "check_rows", lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+    monkeypatch.setattr(stages, "check_rows", lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
     never = [*WITHOUT_WEIGHTS, gpuret.DINOv2(model=model), gpuret.Hybrid(model=model)]
     on_cards = [Overflowing(), *(kind(model=model, precision="float32") for kind in (gpuret.DINOv2, gpuret.Hybrid))]
     for method in never + on_cards:

@@ -200,7 +200,7 @@ def knn(args: Namespace) -> None:
 
 
 def duplicates(args: Namespace) -> None:
-    how = {"level": args.level, "strict": args.strict, "bands": args.bands, **_reading(args)}
+    how = {"level": args.level, "strict": args.strict, "bands": args.bands, "no_data": args.no_data, **_reading(args)}
     how |= {} if args.max_pixels is None else {"max_pixels": args.max_pixels}
     _finish(args, result := gpuret.duplicates(args.sources, args.against, **how, **_resources(args)))
     if args.drop_list:

@@ -84,6 +84,7 @@ def _picture_rules(parser: argparse.ArgumentParser, tiles: bool = True) -> None:
 
 def _value_rules(add: Callable[..., object]) -> None:
     add("--range", type=_range, dest="value_range", metavar="LO:HI", help="the values of black and white")
+    add("--no-data", type=float, metavar="VALUE", help="a value that stands for a missing pixel")
     add("--bands", type=_bands, metavar="I[,J,K]", help="one or three bands to use, counted from 0")
     add("--max-pixels", type=int, metavar="N", help="refuse files of more pixels (1073741824)")
 

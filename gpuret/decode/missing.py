@@ -5,8 +5,6 @@ import numpy as np
 from gpuret.decode.pixels import Encoding, to_float_pixels
 from gpuret.decode.raster import Array, comparable
 
-# Conventional no-data values. One counts as missing only where it lies outside the picture's value range.
-SENTINELS = (-(2**31), 1 - 2**31, -999999, -99999, -32768, -32767, -9999, -999, 9999, 32767, 65535, 99999, 2**31 - 1)
 FAR = 1000  # a value this many ranges away from the range is no measurement
 MOST_MISSING = 0.5
 
@@ -18,12 +16,8 @@ def might_be_missing(stored: Array, encoding: Encoding, no_data: tuple[float, ..
     margin = FAR * (encoding.white - encoding.black)
     if not encoding.black - margin <= least <= most <= encoding.white + margin:  # NaN fails too
         return True
-    suspects = [value for value in _missing_values(encoding, no_data) if least <= value <= most]
+    suspects = [value for value in no_data if least <= value <= most]
     return any(bool((stored == value).any()) for value in suspects)
-
-
-def _missing_values(encoding: Encoding, no_data: tuple[float, ...]) -> list[float]:
-    return [*no_data, *(value for value in SENTINELS if not encoding.black <= value <= encoding.white)]
 
 
 def with_gaps(stored: np.ndarray, encoding: Encoding, no_data: tuple[float, ...]) -> np.ndarray:
@@ -32,7 +26,7 @@ def with_gaps(stored: np.ndarray, encoding: Encoding, no_data: tuple[float, ...]
     with np.errstate(all="ignore"):
         gray = to_float_pixels(stored, encoding)
         missing = ~(np.abs(gray) <= 255 * (FAR + 1)).all(-3)
-        for value in _missing_values(encoding, no_data):
+        for value in no_data:
             equal = colour == value
             # A no-data value inside the range, such as 0, is also an ordinary value of a single band.
             missing |= equal.all(-3) if encoding.black <= value <= encoding.white else equal.any(-3)

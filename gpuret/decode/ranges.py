@@ -1,31 +1,29 @@
-"""The value range of pictures whose files do not state one, and the check that later pictures share it.
+"""The values of black and white for pictures whose files do not state them, by the rule in docs/inputs.md.
 
 A uint16 picture may hold 10, 12, 14 or 16 bits, and a float one 0 to 1 or 0 to 255. One range serves all
 "integer" pictures of an index and one all "float" pictures, so that dark pictures stay dark.
 """
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuret.decode.missing import SENTINELS
 from gpuret.decode.pixels import Encoding
-from gpuret.decode.raster import Array, Raster, array_module, comparable, to_numpy
-from gpuret.decode.rules import Range
+from gpuret.decode.raster import Array, Raster, array_module, comparable, pick_bands, to_numpy
+from gpuret.decode.rules import Range, Rules
 from gpuret.runtime.errors import ImageError
 
-SAMPLE_SIZE = 32
 WHITES = (255.0, 1023.0, 4095.0, 16383.0, 65535.0)
 _OVERSHOOT = 1.25  # filtering and resampling push floats past their white
-_GROSSLY = {"integer": 5, "float": 30}  # a picture this many ranges outside its collection's is on another scale
-# The steps between values that widening an 8-bit picture leaves, by scaling or by shifting, and the white it gives.
-_WIDENINGS = [(step, white) for white in WHITES[:0:-1] for step in (white / 255, (white + 1) / 256)]
+_OTHER_DEPTH = 8  # a job whose pictures are this many times brighter or dimmer than the index's is refused
+_OTHER_SCALE = 30  # a float picture this many ranges outside its collection's is skipped
+# Conventional no-data values. One counts as missing only where it lies outside the picture's value range.
+_SENTINELS = (-(2**31), 1 - 2**31, -999999, -99999, -32768, -32767, -9999, -999)
+_BRIGHT_SENTINELS = (9999, 32767, 65535, 99999, 2**31 - 1)
 
 
-class Evidence(NamedTuple):
+class Extent(NamedTuple):
     """What a grid of one picture's pixels says about its range."""
 
     kind: str
@@ -33,30 +31,24 @@ class Evidence(NamedTuple):
     high: float
     """The darkest and brightest values, leaving out missing pixels and the odd hot or dead one."""
     widened_to: float | None = None
-    """The value of white, if the values are spaced like those of an 8-bit picture."""
+    """1 or 65535, if the values are those of an 8-bit picture that was scaled to that white."""
     strays: tuple[float, ...] = ()
     """Extreme values that lie far from all others."""
 
     @property
-    def white(self) -> float | None:
-        """The smallest conventional white that suits the picture, if any does."""
-        if self.widened_to:
-            return self.widened_to
-        whites, slack = ((1.0, *WHITES), _OVERSHOOT) if self.kind == "float" else (WHITES, 1)
-        white = next((white for white in whites if self.high <= white * slack), None)
-        return white if white and self.low >= -white / 4 else None
-
-    @property
-    def is_certain(self) -> bool:
-        """Whether no other conventional range can explain the values."""
-        return self.widened_to in (1, 65535) or (self.white == 65535 and self.kind == "integer")
+    def peak(self) -> float:
+        """The largest magnitude."""
+        return max(self.high, -self.low)
 
     def own_range(self) -> Range:
-        """The conventional range, unless the values fill under a 32nd of it or suit none."""
-        white, spread = self.white, self.high - self.low
-        if white and (self.widened_to or white <= 255 or not spread or spread >= white / 32):
-            is_faint_float = self.kind == "float" and not self.widened_to and 0 < spread < white / 32
-            return (self.low, self.high) if is_faint_float else (0.0, white)
+        """The smallest conventional range that holds the values. Their own if none does, or they fill under a 32nd."""
+        if self.widened_to:
+            return 0.0, self.widened_to
+        whites, slack = ((1.0, *WHITES), _OVERSHOOT) if self.kind == "float" else (WHITES, 1)
+        white, spread = next((white for white in whites if self.high <= white * slack), 0), self.high - self.low
+        is_filled = not spread or spread >= white / 32 or (self.kind == "integer" and white == 255)
+        if white and self.low >= -white / 4 and is_filled:
+            return 0.0, white
         return (self.low, self.high) if spread else (min(0.0, self.low), abs(self.high))
 
 
@@ -66,13 +58,13 @@ def _grid(raster: Raster) -> Array:
     return raster.region(slice(None, None, max(1, height // 48)), slice(None, None, max(1, width // 64)))
 
 
-def evidence_of(raster: Raster) -> Evidence | None:
+def extent_of(raster: Raster) -> Extent | None:
     """Look at a deep picture, or at some of a batch. None if all that was seen is missing."""
     grid, bands = _grid(raster), raster.pixels.shape[-1]
     values = to_numpy(grid[:: -(-len(grid) // 8), ..., : bands - raster.alpha]).ravel()
     values = np.sort(values).astype(np.float64)
     values = values[np.searchsorted(values, -1e19) : np.searchsorted(values, 1e19)]  # NaN sorts last
-    for value in (*raster.no_data, *(sentinel for sentinel in SENTINELS if sentinel < 0)):
+    for value in (*raster.no_data, *_SENTINELS):
         if len(values) and values[0] <= value <= values[-1]:
             values = values[values != value]
     if not len(values):
@@ -88,164 +80,130 @@ def evidence_of(raster: Raster) -> Evidence | None:
         values, distinct = (x[~np.isin(x, strays)] for x in (values, distinct))
         widened_to = _widened_to(distinct, raster.kind)
     skip = len(values) // 1000
-    return Evidence(raster.kind, float(values[skip]), float(values[-1 - skip]), widened_to, tuple(map(float, strays)))
+    return Extent(raster.kind, float(values[skip]), float(values[-1 - skip]), widened_to, tuple(map(float, strays)))
 
 
 def _widened_to(distinct: np.ndarray, kind: str) -> float | None:
     """The white whose 256 steps the sorted values all lie on, if chance could hardly have put them there."""
-    if distinct[0] < 0:
-        return None
     values = distinct[distinct > 0][:: 1 + len(distinct) // 32]
+    if distinct[0] < 0 or distinct[-1] > 65535 or len(values) < 2:
+        return None
     if kind == "float" and len(values) >= 3 and distinct[-1] <= 1:
         steps = np.rint(values * 255)  # odd ones alone are the upper half of -1 to 1
         return 1.0 if (abs(values * 255 - steps) < 1e-3).all() and not (steps % 2).all() else None
-    for step, white in _WIDENINGS:
-        enough = len(values) * math.log2(step) >= 16 and distinct[-1] <= white
-        if enough and (abs(values - step * np.rint(values / step)) <= 0.5).all():
-            return white
-    return None
+    return 65535.0 if not (values % 257).any() or not (values % 256).any() else None
 
 
-def _pooled(sample: list[Evidence]) -> Evidence:
+def _pooled(sample: list[Extent]) -> Extent:
     """Pictures of one kind as one. The outer deciles count, so that a stray picture does not flatten the others."""
     skip = len(sample) // 10
-    low = sorted(one.low for one in sample)[skip]
-    high = sorted(one.high for one in sample)[-1 - skip]
-    whites = sorted(one.widened_to for one in sample if one.widened_to and high <= one.widened_to)
-    return Evidence(sample[0].kind, low, high, whites[len(whites) // 2] if 2 * len(whites) > len(sample) else None)
+    low, high = sorted(one.low for one in sample)[skip], sorted(one.high for one in sample)[-1 - skip]
+    white = max(one.widened_to or 0 for one in sample)
+    is_widened = high <= white and 2 * sum(one.widened_to == white for one in sample) > len(sample)
+    return Extent(sample[0].kind, low, high, white if is_widened else None)
 
 
-def _is_conventional(value_range: Range) -> bool:
-    return value_range[0] == 0 and value_range[1] in (1, *WHITES)
-
-
-class RangesNeeded(Exception):
-    """Raised by a deep picture whose kind has no range yet. Its argument is the picture's Evidence."""
-
-
-class RangeConflict(ImageError):
-    """Pictures seem to be in another value range than the index's."""
-
-    @classmethod
-    def of(cls, seen: Evidence, known: Range) -> "RangeConflict":
-        """The error that names both ranges and the remedy."""
-        low, high = seen.own_range()
-        return cls(
-            f"values from {seen.low:g} to {seen.high:g} suggest the range {low:g}:{high:g}, "
-            f"but the index's range is {known[0]:g}:{known[1]:g}; "
-            "state the range of the new pictures with --range LO:HI (value_range in Python)"
-        )
+def _conflict(seen: Extent, known: Range) -> ImageError:
+    low, high = seen.own_range()
+    return ImageError(
+        f"values from {seen.low:g} to {seen.high:g} suggest the range {low:g}:{high:g}, "
+        f"but the index's range is {known[0]:g}:{known[1]:g}; "
+        "state the range of the new pictures with --range LO:HI (value_range in Python)"
+    )
 
 
 @dataclass(frozen=True)
 class ValueRanges:
-    """All that one job needs to choose the Encoding of any picture."""
+    """All that one job needs to turn the values of any picture into gray levels."""
 
-    rule: Range | None = None
-    """The range that the user gave for the whole index."""
+    rules: Rules
     stated: Range | None = None
     """The range that the user gave for this job's pictures."""
     found: dict[str, Range] = field(default_factory=dict)
-    """By kind, the range that the index's first such pictures showed."""
+    """By kind, the range that the sample of the index's first such pictures showed."""
     whites: dict[str, list[float]] = field(default_factory=dict)
-    """By kind, the conventional whites that those pictures suited one by one."""
-    query: bool = False
-    sampled: bool = False
-    is_final: bool = False
-    """Whether no range may be added, because several ranks must agree. A new kind of picture then gets its own."""
-    is_trusted: bool = False
-    """Whether the pictures are known to be in the index's range, however dark or bright they are."""
+    """By kind, the brightest values of the dimmest and of the brightest picture of that sample."""
+    is_settled: bool = False
+    """Whether no sample is to be taken. A picture of a kind that has no range then gets its own."""
 
-    def with_sample(self, sample: Iterable[Evidence], met: Iterable[Evidence], is_trusted: bool) -> "ValueRanges":
-        """Take in a sample of the job's pictures. Raises RangeConflict if they are not in the index's range.
+    @property
+    def needs_sample(self) -> bool:
+        """Whether `settled` must be called before pictures are read."""
+        return not self.is_settled and self.stated in (None, self.rules.value_range)
 
-        Pictures that were `met` stand in for the kinds that the sample lacks.
+    def settled(self, sample: list[Extent], doubtful: list[Extent], query: bool) -> "ValueRanges":
+        """With a range for each kind in a sample of the job's pictures.
+
+        Raises ImageError if the `doubtful` ones among them seem to be in another range than the index's.
         """
-        by_kind: dict[str, list[Evidence]] = {}
-        for one in sample:
-            by_kind.setdefault(one.kind, []).append(one)
-        by_kind = {one.kind: [one] for one in met} | by_kind
-        found, whites = dict(self.found), dict(self.whites)
-        for kind, pictures in by_kind.items() if self.stated in (None, self.rule) else ():
-            is_known = kind in whites if self.rule else kind in found
-            if is_known and not self.stated:
-                doubtful = [one for one in pictures if not self._converts(one) and one.low < one.high]
-                if doubtful and not (is_trusted or self.sampled or self._fits(_pooled(doubtful))):
-                    raise RangeConflict.of(_pooled(doubtful), self.rule or found[kind])
-            elif not self.query:
-                found |= {} if self.rule else {kind: _pooled(pictures).own_range()}
-                seen = {one.white for one in pictures if one.white and one.low < one.high}
-                whites[kind] = sorted({*seen, *whites.get(kind, ())})
-        return replace(self, found=found, whites=whites, sampled=True, is_trusted=is_trusted)
+        rule, found, whites = self.rules.value_range, dict(self.found), dict(self.whites)
+        for kind in {one.kind for one in sample}:
+            pictures = [one for one in sample if one.kind == kind]
+            is_known = kind in whites if rule else kind in found
+            checked = [one for one in doubtful if one.kind == kind and one.low < one.high and not self._is_8_bit(one)]
+            if checked and (is_known or (query and not rule)) and not (self.stated or self._fits(_pooled(checked))):
+                raise _conflict(_pooled(checked), rule or found.get(kind) or next(iter(found.values()), (0, 255)))
+            if not (is_known or rule):
+                found[kind] = _pooled(pictures).own_range()
+            if not is_known or self.stated:
+                peaks = [*whites.get(kind, ()), *(one.peak for one in pictures if one.low < one.high)]
+                whites[kind] = [min(peaks), max(peaks)] if peaks else []
+        return replace(self, found=found, whites=whites, is_settled=True)
 
-    def _converts(self, seen: Evidence) -> bool:
-        """Whether a picture shows its range beyond doubt, and the index's range is as conventional."""
-        known = self.found.get(seen.kind)
-        return (
-            known is not None
-            and bool(seen.widened_to and seen.is_certain)
-            and seen.kind in self.whites
-            and _is_conventional(known)
-        )
+    def _is_8_bit(self, seen: Extent) -> bool:
+        """Whether a picture is scaled back to the 8 bits that it was widened from. Format 1 has no `whites`."""
+        is_free = not self.rules.value_range and (seen.kind in self.whites or seen.kind not in self.found)
+        return bool(seen.widened_to) and is_free
 
-    def _fits(self, seen: Evidence) -> bool:
-        low, high = known = self.rule or self.found[seen.kind]
-        if not _is_conventional(known):
-            is_unit = seen.white == 1 and seen.low >= 0 and (seen.widened_to or 1 not in self.whites.get(seen.kind, ()))
-            if is_unit and low < 0:  # values from 0 to 1, in an index of standardised pictures
-                return False
-            return 2 * low - high <= seen.low <= high and low <= seen.high <= 2 * high - low
-        if seen.kind == "float" and seen.high <= high / 64:  # standardised values, in an index of gray levels
-            return False
-        overshoots = not seen.widened_to and high < seen.high <= _OVERSHOOT * high and seen.low >= -high / 4
-        return overshoots or seen.white in (high, *self.whites.get(seen.kind, ()))
+    def _fits(self, seen: Extent) -> bool:
+        own, known = seen.own_range(), self.rules.value_range or self.found.get(seen.kind)
+        if not known:  # a query of a kind that the index has no picture of
+            return own in ((0, 1), (0, 255), (0, 65535), *self.found.values())
+        black, white = known
+        peaks = self.whites.get(seen.kind) or [max(white, -black)]
+        has_other_sign = seen.low < -seen.peak / 4 if black >= 0 else own == (0, 1) and black < -white / 4
+        is_near = min(peaks) / _OTHER_DEPTH <= seen.peak <= _OTHER_DEPTH * max(peaks) or own[1] in peaks
+        return own == known or (is_near and not has_other_sign)
 
-    def encoding(self, raster: Raster) -> tuple[Encoding, tuple[float, ...]]:
-        """A picture's or a batch's encoding, and all its no-data values. Raises RangesNeeded or RangeConflict."""
+    def bands_of(self, page: Raster) -> Raster:
+        """The bands that the rules pick, with the rules' no-data value. Raises ImageError."""
+        raster, no_data = pick_bands(page, self.rules.bands), self.rules.no_data
+        if no_data is None:
+            return raster
+        is_single = raster.kind == "float" and raster.pixels.dtype.itemsize == 4
+        return replace(raster, no_data=(*raster.no_data, float(np.float32(no_data)) if is_single else no_data))
+
+    def interpret(self, page: Raster) -> tuple[Raster, Encoding]:
+        """The `bands_of` a picture or a batch with all their no-data values, and their encoding. Raises ImageError."""
+        raster, rule = self.bands_of(page), self.rules.value_range
         if raster.kind == "fixed":
             opaque = raster.white or 255.0
-            given = self.rule
-            black, white = given if given and 1 < given[1] <= opaque else (0.0, opaque)
-            return Encoding(black, white, opaque if raster.alpha else None), raster.no_data
-        seen = evidence_of(raster)
-        may_add_kind = not (self.rule or self.query or self.is_final) and raster.kind not in self.found
-        if seen and self.stated in (None, self.rule) and (not self.sampled or (may_add_kind and not self.stated)):
-            raise RangesNeeded(seen)
+            black, white = rule if rule and 1 < rule[1] <= opaque else (0.0, opaque)
+            return raster, Encoding(black, white, opaque if raster.alpha else None)
+        seen = extent_of(raster)
         black, white = self.stated or self._range_of(seen, raster.kind)
         opaque = 65535.0 if str(raster.pixels.dtype).endswith(("uint16", "u2")) and white < 65535 else white
         if raster.alpha and opaque > white and float(to_numpy(_grid(raster)[..., -1]).max()) <= white:
             opaque = white  # alpha has the same depth as the colours
-        width = white - black
-        strays = [value for value in (seen.strays if seen else ()) if not black - width / 2 <= value <= white + width]
-        return Encoding(black, white, opaque if raster.alpha else None), (*raster.no_data, *strays)
+        width, strays = white - black, seen.strays if seen else ()
+        missing = [*(x for x in _SENTINELS if x < black), *(x for x in strays if x < black - width / 2)]
+        if self.rules.bright_strays:
+            missing += [x for x in _BRIGHT_SENTINELS if not black <= x <= white]
+            missing += [x for x in strays if x > white + width]
+        encoding = Encoding(black, white, opaque if raster.alpha else None)
+        return replace(raster, no_data=(*raster.no_data, *missing)), encoding
 
-    def _range_of(self, seen: Evidence | None, kind: str) -> Range:
-        known = self.rule or self.found.get(kind)
+    def _range_of(self, seen: Extent | None, kind: str) -> Range:
+        known = self.rules.value_range or self.found.get(kind)
         if seen is None:
             return known or (0.0, 1.0)
-        if known is None:
-            own = seen.own_range()
-            has_dark_pictures = any(255 in whites for whites in self.whites.values())
-            plain = [(0, 1), *self.found.values()] + [(0, 255)] * (not has_dark_pictures)
-            is_clear = seen.widened_to or seen.is_certain or own in plain or self.is_trusted
-            if self.query and not is_clear and seen.low < seen.high:
-                raise RangeConflict.of(seen, next(iter(self.found.values()), (0, 255)))
-            return own
-        if self._converts(seen):
+        if known is None or self._is_8_bit(seen):
             return seen.own_range()
         low, high = known
-        margin = _GROSSLY[kind] * (high - low)
-        # Among dark integer pictures, such as the empty wells of a plate, a few may be very much brighter.
-        may_be_bright = kind == "integer" and (
-            self.is_trusted or not self.query or seen.white in self.whites.get(kind, ())
-        )
-        far_outside = not may_be_bright and (seen.high > high + margin or seen.low < low - margin)
-        far_inside = kind == "float" and seen.white == 1 and seen.low < seen.high and high - low >= 128
-        other_depth = (
-            self.query and not self.rule and seen.widened_to and _is_conventional(known) and not self._fits(seen)
-        )
-        if far_outside or far_inside or (other_depth and not self.is_trusted):
-            raise RangeConflict.of(seen, known)
+        margin = _OTHER_SCALE * (high - low)
+        is_far_inside = high - low >= 128 and -0.25 <= seen.low < seen.high <= _OVERSHOOT
+        if kind == "float" and (is_far_inside or seen.high > high + margin or seen.low < low - margin):
+            raise _conflict(seen, known)
         return known
 
 
@@ -255,3 +213,12 @@ def is_one_scale(batch: Array, encoding: Encoding) -> bool:
     tops, least = to_numpy(array_module(batch).amax(batch, (1, 2, 3))), float(batch.min())
     is_inside = encoding.black - width / 2 <= least and tops.max() <= encoding.white + width
     return bool(is_inside and (width < 128 or tops.min() > _OVERSHOOT))
+
+
+def contrasts(raster: Raster, encoding: Encoding) -> np.ndarray:
+    """About how many gray levels lie between the darkest and the brightest value of each picture, (B,)."""
+    grid = comparable(_grid(raster)[..., : raster.pixels.shape[-1] - raster.alpha])
+    xp = array_module(grid)
+    least, most = (to_numpy(extreme(grid, (1, 2, 3))).astype(float) for extreme in (xp.amin, xp.amax))
+    with np.errstate(all="ignore"):
+        return (most - least) * 255 / (encoding.white - encoding.black)

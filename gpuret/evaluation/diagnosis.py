@@ -15,7 +15,7 @@ from gpuret.kernels import tables
 from gpuret.kernels.matrices import cholesky
 from gpuret.methods.base import Extractor
 from gpuret.methods.copula import Copula
-from gpuret.queries import describe
+from gpuret.queries import extract_in_order
 from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
@@ -161,14 +161,14 @@ def diagnose(
     method = Copula(levels=(level,), estimator="random", samples=MODEL_SAMPLES)
     settings = Settings(method, Rules(**given_values(rules | {"pages": "first"})))
     require(not settings.rules.tile, "diagnose takes one whole picture, and no tiles")
-    ranges, resources, seen = ValueRanges(settings.rules.value_range), Resources.choose(device, memory), list[int]()
+    ranges, resources, seen = ValueRanges(settings.rules), Resources.choose(device, memory), list[int]()
 
     def only_one(features: Features) -> Features:
         seen.append(len(features["logs"]))
         require(sum(seen) == 1, "diagnose takes one picture, and got several")
         return features
 
-    found = describe(image, _LogMagnitudes(method), settings.rules, ranges, resources, workers=0, convert=only_one)
+    found = extract_in_order(image, _LogMagnitudes(method), ranges, resources, workers=0, convert=only_one)
     with true_float32():
         logs = found.features["logs"]
         model = method.fit(logs)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gpuret.decode.pixels import with_channels
-from gpuret.jobs.extraction import check_rows
 from gpuret.methods.base import Framing, Method, pick_framings
+from gpuret.pipeline.stages import check_rows
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.tensors import Features
 

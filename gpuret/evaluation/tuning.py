@@ -5,7 +5,7 @@ correlogram for any thresholds on the bins' edges is then four look-ups for each
 """
 
 import math
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from os import PathLike
@@ -18,22 +18,20 @@ from torch import Tensor
 from gpuret.evaluation.labels import labels_for
 from gpuret.evaluation.metrics import Scores, evaluate, query_figures
 from gpuret.index import Index
-from gpuret.jobs.chunks import Chunk
-from gpuret.jobs.extraction import Extraction
 from gpuret.kernels.correlogram import BINS, overlap, ridges
 from gpuret.kernels.weighted_l1 import weighted_l1
 from gpuret.methods import Method
 from gpuret.methods.base import Extractor
 from gpuret.methods.correlogram import Correlogram, flat_centred, frequencies
+from gpuret.pipeline.extract import extract
 from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
 from gpuret.runtime.errors import GpuretError, require
 from gpuret.runtime.progress import log, progress
 from gpuret.runtime.tensors import Features, allocate, take
-from gpuret.sources.folders import Lister
-from gpuret.sources.naming import Naming, list_images
+from gpuret.sources.listing import Listing
 from gpuret.sources.objects import Images
-from gpuret.sources.roots import Roots
 from gpuret.store.keys import Keys
+from gpuret.store.rows import RowTable
 from gpuret.store.settings import Settings, given_values
 
 EDGES = tuple(float(f"{0.04 * 1.2**i:.3g}") for i in range(43))
@@ -183,21 +181,18 @@ def _read_again(index: Index, images: Images, extractor: Extractor, rows: list[i
     names = set(now.table.take(np.sort(rows)).names.strings())
     out: Features = {}
 
-    def keep(chunk: Chunk) -> None:
-        positions = torch.tensor(
-            [wanted.pop(key, -1) for key in Keys(chunk.table(bool(rules.tile)))], dtype=torch.int64
-        )
-        if not out:
-            out.update(allocate(chunk.features, len(rows), resources.device))
-        for name, value in take(chunk.features, (positions >= 0).nonzero()[:, 0]).items():
-            out[name][positions[positions >= 0]] = value
+    def needed(listings: Iterator[Listing]) -> Iterator[Listing]:
+        return (one[[i for i, name in enumerate(one.names) if name in names]] for one in listings)
 
-    ranges = replace(now.collection.value_ranges(), sampled=True)
-    with closing(Extraction(extractor, rules, ranges, resources, workers)) as job:
-        listings = list_images(images, Lister(Roots(), job.reader), Naming(), bool(rules.bands), in_order=False)
-        job.run(
-            (one[[i for i, name in enumerate(one.names) if name in names]] for one in listings), keep, on_device=True
-        )
+    ranges = replace(now.collection.value_ranges(), is_settled=True)
+    for batch in extract(
+        images, extractor, rules, resources, ranges=ranges, workers=workers, select=needed, warn=False, on_device=True
+    ):
+        keys = Keys(RowTable.of_batch(batch, now.table.tiled))
+        positions = torch.tensor([wanted.pop(key, -1) for key in keys], dtype=torch.int64)
+        out = out or allocate(batch.features, len(rows), resources.device)
+        for name, value in take(batch.features, (positions >= 0).nonzero()[:, 0]).items():
+            out[name][positions[positions >= 0]] = value
     require(not wanted, "the images changed during tuning, or came from an iterator; give paths or a list")
     return out
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuret.jobs.selection import Selection
 from gpuret.runtime.progress import log
-from gpuret.sources.folders import Lister
+from gpuret.sources.lister import Lister
 from gpuret.sources.roots import folders_above
 from gpuret.store.format1 import PLACES_IN_AN_EPOCH
 
@@ -50,7 +50,7 @@ class Absence:
 
         Unless `thorough`, only folders that were listed whole are looked at.
         """
-        scopes = self._lister.scopes.keys() if thorough else self._lister.scopes.keys() & self._lister.walked
+        scopes = self._lister.scopes.keys() if thorough else self._lister.scopes.keys() & self._lister.survey.walked
         unseen = self.unseen(scopes)
         is_gone = list(map(self._is_gone, self._selection.table.names.strings(unseen)))
         for folder in sorted(self._out_of_reach) if thorough else ():
@@ -59,9 +59,9 @@ class Absence:
 
     def has_covered(self, name: str) -> bool:
         """Whether the job has listed all that a folder or an archive holds, or found that it was deleted."""
-        if name in self._lister.whole_archives or self._is_gone(name):
+        if name in self._lister.survey.whole_archives or self._is_gone(name):
             return True
-        if name not in self._lister.walked:
+        if name not in self._lister.survey.walked:
             return False
         return self._is_reachable(name) if name in self._holders else not len(self._selection.table.names.below(name))
 
@@ -77,7 +77,7 @@ class Absence:
         """Whether a file that the job did not list is known not to exist."""
         if not self._is_reachable(posixpath.dirname(name)) or not self._empty_scopes.isdisjoint(folders_above(name)):
             return False
-        if not self._lister.whole_archives.isdisjoint(folders_above(name)):
+        if not self._lister.survey.whole_archives.isdisjoint(folders_above(name)):
             return True
         try:
             os.lstat(self._lister.roots.locate(name) or ".")

@@ -1,33 +1,32 @@
-"""The stamps and digests of files and members, found without decoding them."""
+"""The stamps and digests of files and members, found without decoding them. Worker processes run this module."""
 
+import io
 import os
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from typing import Any
+from contextlib import suppress
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpuret.pipeline.scheduler import Reader
 from gpuret.runtime.errors import ImageError
 from gpuret.runtime.progress import progress
-from gpuret.sources.archives import MemberReader
-from gpuret.sources.digests import old_digest_of, stamp_of
-from gpuret.sources.listing import Member
-from gpuret.sources.opening import open_source
+from gpuret.sources.archives import Member, reading_order
+from gpuret.sources.digests import WHOLE
+from gpuret.sources.opening import Opener, content_digest
+from gpuret.sources.source import File, Source
+from gpuret.store.format1 import old_digest_of, old_stamp_of
+from gpuret.store.rows import RowTable
 
-FINGERPRINT = np.dtype([("stamp", np.int64), ("digest", np.int64), ("old_digest", np.int64)])
-"""`old_digest` is the one that format 1 holds. All are 0 for a source that cannot be read."""
+if TYPE_CHECKING:
+    from gpuret.pipeline.scheduler import Scheduler
+
+FINGERPRINT = np.dtype([(name, np.int64) for name in ("stamp", "digest", "old_digest", "old_stamp")])
+"""All 0 for a source that cannot be read. The last two are format 1's, and its stamp is COVERED for a small file."""
+COVERED = -1
+"""Format 1's digest covers all of this file, so its stamp need not agree."""
+_UNREAD = (0, 0, 0, 0)
 _FILES_IN_A_LOT = 64
-
-
-def stamp_at(source: object) -> int:
-    """The stamp of a path or a member, or 0 if it is out of reach."""
-    if isinstance(source, Member):
-        return source.stamp
-    try:
-        return stamp_of(os.stat(source)) if isinstance(source, str) else 0
-    except OSError:
-        return 0
 
 
 def has_digests(found: np.ndarray, digests: np.ndarray) -> np.ndarray:
@@ -36,36 +35,46 @@ def has_digests(found: np.ndarray, digests: np.ndarray) -> np.ndarray:
 
 
 class Fingerprinter:
-    """Reads sources, in the workers of a `reader` if it has any, and each only once."""
+    """Reads sources to compare them with some tables' files: each only once, and in the `scheduler`'s workers."""
 
-    def __init__(self, reader: Reader | None = None) -> None:
-        self._reader, self._known = reader, dict[Any, tuple[int, int, int]]()
+    def __init__(self, tables: Sequence[RowTable], scheduler: "Scheduler | None" = None) -> None:
+        self._tables, self._scheduler, self._known = tables, scheduler, dict[Any, tuple[int, ...]]()
 
-    def __call__(self, sources: Sequence[Any]) -> np.ndarray:
-        """N paths, members or errors -> (N,) of FINGERPRINT."""
-        wanted = [source for source in sources if source not in self._known]
-        files = [source for source in wanted if isinstance(source, str)]
-        lots: list[list[Any]] = [files[i : i + _FILES_IN_A_LOT] for i in range(0, len(files), _FILES_IN_A_LOT)]
-        archives: dict[str, list[Member]] = {}
-        for member in sorted(source for source in wanted if isinstance(source, Member)):
-            archives.setdefault(member.path, []).append(member)  # a compressed one can be read only in order
-        lots += archives.values()
-        if self._reader:
-            self._reader.weigh(wanted)
-            results = (order.result for order in self._reader.calls(_read, zip(lots)) if order)
+    def __call__(self, sources: Sequence[Source | None]) -> np.ndarray:
+        """N sources -> (N,) of FINGERPRINT."""
+        wanted = sorted((source for source in sources if source and source not in self._known), key=reading_order)
+        lots = []
+        for archive, run in groupby(wanted, lambda source: reading_order(source)[0]):
+            some = list(run)
+            step = len(some) if archive else _FILES_IN_A_LOT
+            lots += [some[i : i + step] for i in range(0, len(some), step)]
+        digests = (table.files["digest"] for table in self._tables if wanted)
+        with_old = any(((column > 0) & (column < WHOLE)).any() for column in digests)
+        if self._scheduler:
+            self._scheduler.weigh(wanted)
+            results = (order.result for order in self._scheduler.calls(_read, ((x, with_old) for x in lots)) if order)
         else:
-            results = (_read(lot) for lot in lots)
+            results = (_read(lot, with_old) for lot in lots)
         with progress("comparing", len(wanted), "files", quiet=not wanted) as bar:
             for lot, found in zip(lots, results):
                 self._known.update(zip(lot, found or ()))
                 bar.update(len(lot))
-        return np.array([self._known.get(source, (0, 0, 0)) for source in sources], FINGERPRINT)
+        return np.array([self._known.get(source, _UNREAD) for source in sources], FINGERPRINT)
 
 
-def _read(sources: list[Any]) -> list[tuple[int, int, int]]:
-    found = [(0, 0, 0)] * len(sources)
-    with closing(MemberReader()) as members:
+def _read(sources: list[Source], with_old: bool) -> list[tuple[int, ...]]:
+    found: list[tuple[int, ...]] = [_UNREAD] * len(sources)
+    with Opener() as opener:
         for position, source in enumerate(sources):
-            with suppress(ImageError, OSError), closing(open_source(source, members)) as opened:
-                found[position] = opened.stamp, opened.digest, old_digest_of(opened.content)[0] if opened.status else 0
+            with suppress(ImageError, OSError):
+                content, stamp = opener.open(source)
+                digest, old_digest, old_stamp = content_digest(content), 0, 0
+                if with_old and isinstance(content, io.IOBase):
+                    old_digest, is_covered = old_digest_of(content)  # type: ignore[arg-type]
+                    file = source.archive if isinstance(source, Member) else source
+                    if is_covered:
+                        old_stamp = COVERED
+                    elif isinstance(file, File):
+                        old_stamp = old_stamp_of(os.stat(file.path))
+                found[position] = stamp, digest, old_digest, old_stamp
     return found

@@ -1,7 +1,7 @@
 """Jobs that add to a stored index: they commit as they go, resume, and repair what is damaged."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,16 +10,14 @@ import numpy as np
 from gpuret.jobs.adding import Adding
 from gpuret.methods import Method, check_registered
 from gpuret.methods.base import Calibrated
-from gpuret.report.outputs import check_outside_indexes
 from gpuret.runtime.device import DeviceLike, Resources
 from gpuret.runtime.errors import GpuretError, StoreError
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import log
 from gpuret.runtime.ranks import Team
-from gpuret.sources.digests import ABSENT
 from gpuret.sources.objects import Images
 from gpuret.store.collection import Collection
-from gpuret.store.folder import Folder
+from gpuret.store.folder import Folder, check_outside_indexes
 from gpuret.store.rows import Change, RowTable
 from gpuret.store.settings import Settings, given_values
 
@@ -78,19 +76,16 @@ def index_into(
     team, folder, resources = team or Team(), Folder(path), Resources.choose(device, memory)
     values = given_values(settings | {"method": method})
     with stored_job(folder, lambda stored: _settings_for(stored, values), team) as collection:
-        table, stated = collection.table, values.get("value_range")
-        with closing(
-            Adding(collection, resources, strict=strict, workers=workers, value_range=stated, folder=folder)
-        ) as job:
-            job.run(job.listings(sources, keys), team)
+        table, job = collection.table, Adding(collection, folder, team)
+        job.run(sources, resources, keys, strict=strict, workers=workers, value_range=values.get("value_range"))
         team.wait()
         if not team.is_first:
             return None
         if not job.selection.listed and not (prune and len(table)):
             raise nothing_indexable({})
         pruned = job.tidy(prune)
-        summary = finish_job(folder, collection, resources, job.selection.unchanged, prune, job.table)
-        passed_over = dict(job.lister.passed_over.most_common())
+        summary = finish_job(folder, collection, resources, job.selection.unchanged, prune)
+        passed_over = dict(job.lister.survey.passed_over.most_common())
         return replace(summary, pruned=pruned, passed_over=passed_over, moved=job.selection.moved)
 
 
@@ -131,26 +126,17 @@ def stored_job(folder: Folder, choose: Callable[[Settings | None], Settings], te
         yield collection
 
 
-def finish_job(
-    folder: Folder,
-    job: Collection,
-    resources: Resources,
-    unchanged: int,
-    prune: bool = False,
-    earlier: RowTable | None = None,
-) -> Summary:
-    """Sum up what all ranks have committed, and mark the job as finished.
-
-    `unchanged` files were not handed out to be read. `earlier` is the row table at that time, if it is not the job's.
-    """
+def finish_job(folder: Folder, job: Collection, resources: Resources, unchanged: int, prune: bool = False) -> Summary:
+    """Sum up what all ranks have committed, and mark the job as finished. `unchanged` files were not read."""
     after = Collection.open(folder, folder.manifest(), salvage=True) if folder.exists() else job
     if not len(after.table) and not len(job.table):
         raise nothing_indexable(after.skipped_paths())
     earlier_shards = len(job.manifest.shards)  # the job's own manifest and table are as it found them
-    indexed, restamped = _count_files(after, earlier_shards, job.table if earlier is None else earlier)
+    first_slot = sum(shard.rows or 0 for shard in after.manifest.shards[:earlier_shards])
+    indexed = int((after.table.slots[after.table.first_rows[:-1]] >= first_slot).sum())
     _finish(folder, after, job, resources, prune, sum(one.rows or 0 for one in after.manifest.shards[earlier_shards:]))
     left_out = int(after.table.files["left_out"].sum())
-    return Summary(len(after.table), indexed, unchanged + restamped, after.skipped_paths(), left_out=left_out)
+    return Summary(len(after.table), indexed, unchanged, after.skipped_paths(), left_out=left_out)
 
 
 def _finish(
@@ -183,16 +169,6 @@ def _finish(
     lacks_calibration = isinstance(stored.settings.method, Calibrated) and not stored.projection
     if stored.described() != before or stored.damaged or lacks_calibration:
         stored.write(folder, device=resources.device, with_table=len(table) < _QUICK_TABLE_ROWS)
-
-
-def _count_files(after: Collection, earlier_shards: int, earlier: RowTable) -> tuple[int, int]:
-    """The files that all ranks have indexed in this job, and those that they found to be the same as before."""
-    table = after.table
-    first_slot = sum(shard.rows or 0 for shard in after.manifest.shards[:earlier_shards])
-    is_new = table.slots[table.first_rows[:-1]] >= first_slot
-    stamps = table.files["stamp"][~is_new]
-    has_new_stamp = (stamps != ABSENT) & ~np.isin(stamps, earlier.files["stamp"])
-    return int(is_new.sum()), int(has_new_stamp.sum())
 
 
 def _settings_for(stored: Settings | None, values: dict[str, Any]) -> Settings:

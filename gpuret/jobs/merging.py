@@ -12,7 +12,7 @@ from gpuret.jobs.moves import holds_source
 from gpuret.runtime.errors import StoreError
 from gpuret.runtime.tensors import take
 from gpuret.sources.digests import WHOLE
-from gpuret.sources.opening import file_digests, source_at
+from gpuret.sources.opening import source_at
 from gpuret.sources.roots import ANY_KEY
 from gpuret.store.collection import Collection
 from gpuret.store.names import Names
@@ -21,7 +21,7 @@ from gpuret.store.rows import Change, RowTable
 
 def merge(into: Collection, other: Collection) -> None:
     """Append `other`'s files in its own order. A file that both hold is kept once. Raises StoreError."""
-    if difference := into.settings.difference(other.settings, ignoring=("pages",)):
+    if difference := into.settings.difference(other.settings, ignoring=("pages", "bright_strays")):
         raise StoreError(f"indexes with different settings cannot be merged: the first has {difference}")
     ours, theirs = into.manifest.ranges, other.manifest.ranges
     for kind in ours.keys() & theirs.keys():
@@ -36,7 +36,7 @@ def merge(into: Collection, other: Collection) -> None:
     into.manifest.mounts = dict.fromkeys(other.manifest.mounts, into.manifest.epoch) | into.manifest.mounts
     unfinished = [*into.manifest.unfinished_sources, *map(renamed, other.manifest.unfinished_sources)]
     into.manifest.unfinished_sources = list(dict.fromkeys(unfinished))
-    table, place = into.table, into.first_place
+    table, place, fingerprints = into.table, into.first_place, Fingerprinter([into.table, other.table])
     for rows, features in other.batches():
         names = rows.names.strings()
         rows = replace(rows, names=Names.of(list(map(renamed, names))))
@@ -46,9 +46,8 @@ def merge(into: Collection, other: Collection) -> None:
         for file in np.flatnonzero(twins >= 0).tolist():
             digests = int(table.files["digest"][twins[file]]), int(rows.files["digest"][file])
             stamps = int(table.files["stamp"][twins[file]]), int(rows.files["stamp"][file])
-            if not _are_one_file(
-                digests, stamps, (into.roots.locate(renamed(names[file])), other.roots.locate(names[file]))
-            ):
+            paths = into.roots.locate(renamed(names[file])), other.roots.locate(names[file])
+            if not _are_one_file(digests, stamps, paths, fingerprints):
                 raise StoreError(
                     f"both indexes have {renamed(names[file])!r}, for different pictures; remove it from one"
                 )
@@ -64,13 +63,16 @@ def merge(into: Collection, other: Collection) -> None:
     into.record(Change(RowTable.empty(table.tiled), skipped=kept))
 
 
-def _are_one_file(digests: tuple[int, int], stamps: tuple[int, int], paths: tuple[str | None, ...]) -> bool:
+def _are_one_file(
+    digests: tuple[int, int], stamps: tuple[int, int], paths: tuple[str | None, ...], fingerprints: Fingerprinter
+) -> bool:
     if min(digests) >= WHOLE or not min(digests):
         return digests[0] == digests[1] != 0
     # A digest from format 1 covers only the start of a file, so its time must agree too, or the file itself.
     if digests[0] == digests[1] and stamps[0] == stamps[1] != 0:
         return True
-    found = [file_digests(source) for path in paths if path and (source := source_at(path))]
+    sources = [source for path in paths if path and (source := source_at(path))]
+    found = [{digest, old_digest} for _, digest, old_digest, _ in fingerprints(sources).tolist()]
     return (
         bool(found)
         and all(one == found[0] and set(digests) <= one for one in found)
@@ -87,13 +89,13 @@ def _unite(into: Collection, other: Collection, label: str) -> bool:
     if label == ANY_KEY or ours == theirs:
         return True
     if os.path.isdir(theirs):
-        is_one = not os.path.isdir(ours) and holds_source(theirs, into.table, label, Fingerprinter())
+        is_one = not os.path.isdir(ours) and holds_source(theirs, into.table, label, Fingerprinter([into.table]))
         if is_one:
             into.roots.point(label, theirs)
         return is_one
     names = other.table.names
     adds_nothing = (into.table.names.find(names.take(names.below(label))) >= 0).all()
-    return bool(adds_nothing) or holds_source(ours, other.table, label, Fingerprinter())
+    return bool(adds_nothing) or holds_source(ours, other.table, label, Fingerprinter([other.table]))
 
 
 def _adopt_sources(into: Collection, other: Collection) -> Callable[[str], str]:

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from gpuret.jobs.absence import Absence
-from gpuret.jobs.fingerprints import FINGERPRINT, Fingerprinter, has_digests, stamp_at
+from gpuret.jobs.fingerprints import COVERED, FINGERPRINT, Fingerprinter, has_digests
 from gpuret.jobs.selection import Selection
 from gpuret.runtime.progress import log
 from gpuret.sources.digests import ABSENT, WHOLE
 from gpuret.sources.listing import Listing
-from gpuret.sources.opening import source_at
+from gpuret.sources.opening import source_at, stamps_of
 from gpuret.store.collection import Collection
 from gpuret.store.names import Names
 from gpuret.store.rows import Change, RowTable
@@ -44,7 +44,7 @@ def _are_at(
     sources = list(map(source_at, _paths(place, table, label, files)))
     if all_or_none and None in sources:
         return np.zeros(len(files), bool)
-    stamps = np.array(list(map(stamp_at, sources)), np.int64)
+    stamps = stamps_of(sources)
     is_there = (stamps == table.files["stamp"][files]) & (stamps != 0)
     unsure = np.flatnonzero(~is_there)
     is_there[unsure] = has_digests(fingerprints([sources[i] for i in unsure]), table.files["digest"][files[unsure]])
@@ -122,9 +122,12 @@ def follow_files(
     origins[known[is_same]] = own[known[is_same]]
     if len(free):
         origins[arrivals] = _origins(table, free, [files.names[i] for i in arrivals], found[arrivals], absence)
-    # Rows that are incomplete or damaged, or whose digest covers only the file's start, are made again.
+    # Rows that are incomplete or damaged are made again. So are those whose digest, from format 1, covers only
+    # the file's start, unless its stamp agrees too.
     keeps = origins >= 0
-    keeps[keeps] = selection.are_whole(origins[keeps]) & (table.files["digest"][origins[keeps]] >= WHOLE)
+    stamps, digests = (table.files[name][origins[keeps]] for name in ("stamp", "digest"))
+    is_sure = (digests >= WHOLE) | (found["old_stamp"][keeps] == stamps) | (found["old_stamp"][keeps] == COVERED)
+    keeps[keeps] = selection.are_whole(origins[keeps]) & is_sure
     left = origins[(origins >= 0) & (origins != own)]
     selection.is_seen[left] = True
     selection.unchanged += int((keeps & (origins == own)).sum())
@@ -133,12 +136,14 @@ def follow_files(
     rows = replace(
         table.take(table.rows_of(origins[keeps])), names=Names.of(files[np.flatnonzero(keeps).tolist()].names)
     )
-    rows = rows.with_files(place=files.facts["place"][keeps], stamp=found["stamp"][keeps])
+    rows = rows.with_files(
+        place=files.facts["place"][keeps], stamp=found["stamp"][keeps], digest=found["digest"][keeps]
+    )
     dropped = np.setdiff1d(np.union1d(left, own[keeps & (own >= 0)]), origins[keeps])
     is_vacated, rest, start = np.isin(own, left), [], 0
     for listing in todo:
         part, start = slice(start, start + len(listing)), start + len(listing)
-        listing.facts["place"][is_vacated[part]], listing.facts["digest"][is_vacated[part]] = first_place, 0
+        listing.facts["place"][is_vacated[part]] = first_place
         rest.append(listing[np.flatnonzero(~keeps[part]).tolist()])
     return Change(rows, table.slots[table.rows_of(dropped)]), rest
 
@@ -153,7 +158,7 @@ def _origins(table: RowTable, free: np.ndarray, names: list[str], found: np.ndar
     for file, name, digest in zip(free.tolist(), table.names.strings(free), table.files["digest"][free].tolist()):
         waiting.setdefault((absence.source_of(name), digest), deque()).append(file)
     origins = []
-    for name, (_, digest, old_digest) in zip(names, found.tolist()):
+    for name, (_, digest, old_digest, _) in zip(names, found.tolist()):
         source = absence.source_of(name)
         twins = digest and (waiting.get((source, digest)) or (old_digest and waiting.get((source, old_digest))))
         origins.append(twins.popleft() if twins else -1)

@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from gpuret.decode.raster import Raster, to_numpy
-from gpuret.jobs.fingerprints import stamp_at
 from gpuret.runtime.errors import UsageError
-from gpuret.sources.digests import digest_of
-from gpuret.sources.folders import Lister
+from gpuret.sources.lister import Lister
 from gpuret.sources.listing import Listing
 from gpuret.sources.naming import Naming
-from gpuret.sources.opening import file_digests
+from gpuret.sources.opening import Opener, content_digest, stamps_of
 from gpuret.store.collection import Collection
 from gpuret.store.folder import DamageError, Folder
 from gpuret.store.manifest import shard_finder
@@ -52,12 +50,12 @@ class Selection:
         return Naming(keys) if self._folder else Naming(keys, len(names), lambda wanted: names.find(wanted) >= 0)
 
     def __call__(self, listing: Listing) -> Listing:
-        """The pictures to read, with their places and with what the index knows of them."""
+        """The pictures to read, with their places."""
         table, facts, skipped = self.table, listing.facts, self.skipped
         self.listed += len(listing)
         facts["place"] += self._collection.first_place
         if self._folder and listing.in_memory and not facts["digest"].any():
-            facts["stamp"] = facts["digest"] = [_object_digest(listing.source(i)) for i in range(len(listing))]
+            facts["stamp"] = facts["digest"] = _object_digests(listing)
         if skipped:
             self._skips_seen.update(skipped.keys() & listing.names)
         if self.unlisted:
@@ -77,14 +75,12 @@ class Selection:
                     f"key {name!r} is in the index for another picture or vector; give keys, or remove it first"
                 )
         else:
-            stamps = np.array([stamp_at(listing.sources[position]) for position in known.tolist()], np.int64)
+            stamps = stamps_of([listing.sources[position] for position in known.tolist()])
             absent = set(known[stamps == 0].tolist())
             self._note_folders(name for i, name in enumerate(listing.names) if i not in absent)
         self.is_seen[files[stamps != 0]] = True
         is_whole = self.are_whole(files)
         facts["place"][known] = stored["place"]
-        if not listing.in_memory:
-            facts["stamp"][known], facts["digest"][known] = stored["stamp"], stored["digest"] * is_whole
         current = known[is_whole & (stored["stamp"] == stamps)]
         self.unchanged += len(current)
         self.mended += [name for i in (current.tolist() if skipped else ()) if (name := listing.names[i]) in skipped]
@@ -121,16 +117,14 @@ class Selection:
 
 def _is_listed_or_absent(lister: Lister, name: str) -> bool:
     path = lister.roots.locate(name) or ""
-    return name in lister.whole_archives or os.path.isdir(path) or not os.path.lexists(path)
+    return name in lister.survey.whole_archives or os.path.isdir(path) or not os.path.lexists(path)
 
 
-def _object_digest(source: object) -> int:
-    """Of a picture in memory, or 0 if it cannot be read."""
-    if isinstance(source, str):
-        return max(file_digests(source), default=0)
-    if isinstance(source, Raster):
-        return digest_of(to_numpy(source.region(slice(None), slice(None))).tobytes())
-    try:
-        return digest_of(source if isinstance(source, bytes) else source.tobytes())  # type: ignore[attr-defined]
-    except (AttributeError, OSError, ValueError):
-        return 0
+def _object_digests(listing: Listing) -> list[int]:
+    """Of pictures in memory, or 0 where one cannot be read."""
+    digests = [0] * len(listing)
+    with Opener() as opener:
+        for position, source in enumerate(listing.sources):
+            with suppress(OSError, ValueError):
+                digests[position] = content_digest(opener.open(source)[0]) if source else 0
+    return digests

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from gpuret.jobs.merging import merge as merge_collections
 from gpuret.methods import Vectors, check_registered, options_of
 from gpuret.methods.plugins import MissingMethod
-from gpuret.report.outputs import check_outside_indexes
 from gpuret.runtime.errors import require
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import progress, size_text
 from gpuret.sources.roots import ANY_KEY
 from gpuret.store.collection import Collection
-from gpuret.store.folder import DamageError, Folder
+from gpuret.store.folder import DamageError, Folder, check_outside_indexes
 from gpuret.store.keys import Keys
 from gpuret.store.manifest import Manifest
 from gpuret.store.rows import Change, RowTable

@@ -44,6 +44,9 @@ class Extractor(ABC):
     cpu_batch_pixels: ClassVar[int] = 1 << 20
     """Pixels in one core's batch: few enough to stay near the cache, and enough to spread Python's overhead."""
 
+    least_contrast: ClassVar[float] = 0
+    """The gray levels between a picture's darkest and brightest values, under which its features say little."""
+
     @property
     @abstractmethod
     def min_side(self) -> int:

@@ -1,4 +1,4 @@
-"""Parcels -> batches of float pixels on the device. Tiles are cut there."""
+"""Parcels -> float pixels on the device, as many as go through the extractor in one pass. Tiles are cut there."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from gpuret.decode.pixels import to_float_pixels, with_channels
-from gpuret.pipeline.parcels import Parcel, Stack
+from gpuret.pipeline.parcels import Parcel
+from gpuret.pipeline.tiling import Piece
 
 
 @cache
@@ -32,24 +33,24 @@ class Uploader:
 
     @property
     def copies(self) -> bool:
-        """Whether uploaded stacks have memory of their own, so that their parcel can be released at once."""
+        """Whether uploaded pieces have memory of their own, so that their parcel can be released at once."""
         return self._copies is not None
 
-    def upload(self, parcel: Parcel) -> list[Stack]:
-        """The parcel's stacks as tensors on the device. Only the copy itself is waited for."""
+    def upload(self, parcel: Parcel) -> list[Piece]:
+        """The parcel's pieces as tensors on the device. Only the copy itself is waited for."""
         if self._copies is None:
-            return [stack._replace(pixels=_as_tensor(stack.pixels).to(self.device)) for stack in parcel.stacks]
-        stacks = []
-        for stack in parcel.stacks:
-            if isinstance(stack.pixels, Tensor):  # made on the caller's stream
-                pixels = stack.pixels.to(self.device)
+            return [piece._replace(pixels=_as_tensor(piece.pixels).to(self.device)) for piece in parcel.pieces]
+        pieces = []
+        for piece in parcel.pieces:
+            if isinstance(piece.pixels, Tensor):  # made on the caller's stream
+                pixels = piece.pixels.to(self.device)
             else:
                 with on_stream(self._copies):
-                    pixels = _as_tensor(stack.pixels).to(self.device, non_blocking=True)
+                    pixels = _as_tensor(piece.pixels).to(self.device, non_blocking=True)
                 pixels.record_stream(torch.cuda.current_stream(self.device))
-            stacks.append(stack._replace(pixels=pixels))
+            pieces.append(piece._replace(pixels=pixels))
         self._copies.synchronize()
-        return stacks
+        return pieces
 
     @contextmanager
     def pinned(self, memory: np.ndarray) -> Iterator[None]:
@@ -88,42 +89,42 @@ def _as_tensor(pixels: Any) -> Tensor:
     return pixels if isinstance(pixels, Tensor) else torch.from_numpy(pixels)
 
 
-def as_rows(stacks: Sequence[Stack]) -> list[Stack]:
-    """Join the uploaded stacks that are alike and cut their tiles, giving one entry a row. Larger rows come first."""
-    alike: dict[tuple[Any, ...], list[Stack]] = {}
-    for stack in stacks:
-        pixels, grid = stack.pixels, stack.grid
+def as_rows(pieces: Sequence[Piece]) -> list[Piece]:
+    """Join the uploaded pieces that are alike and cut their tiles, giving one entry a row. Larger rows come first."""
+    alike: dict[tuple[Any, ...], list[Piece]] = {}
+    for piece in pieces:
+        pixels, grid = piece.pixels, piece.grid
         if grid.boxes > 1:
-            tiles = pixels[:, 0].unfold(2, grid.height, grid.step).unfold(3, grid.width, grid.step)
-            pixels = tiles.permute(0, 2, 3, 1, 4, 5).flatten(0, 2)[:, None]
-        one = Stack(pixels, stack.encoding, grid._replace(down=1, across=1), stack.origins)
-        alike.setdefault((pixels.shape[1:], pixels.dtype, stack.encoding), []).append(one)
-    return sorted(map(_joined, alike.values()), key=lambda stack: -stack.row_pixels)
+            tiles = pixels[:, 0].unfold(1, grid.height, grid.step).unfold(2, grid.width, grid.step)
+            pixels = tiles.flatten(0, 2)[:, None].movedim(2, -1)
+        one = piece._replace(pixels=pixels, grid=grid._replace(down=1, across=1))
+        alike.setdefault((pixels.shape[1:], pixels.dtype, piece.encoding), []).append(one)
+    return sorted(map(_joined, alike.values()), key=lambda piece: -piece.row_pixels)
 
 
-def _joined(stacks: list[Stack]) -> Stack:
-    if len(stacks) == 1:
-        return stacks[0]
-    pixels, origins = torch.cat([one.pixels for one in stacks]), np.concatenate([one.origins for one in stacks])
-    return stacks[0]._replace(pixels=pixels, origins=origins)
+def _joined(pieces: list[Piece]) -> Piece:
+    if len(pieces) == 1:
+        return pieces[0]
+    planes = torch.cat([one.pixels.movedim(-1, 2) for one in pieces])
+    return pieces[0]._replace(pixels=planes.movedim(2, -1), origins=np.concatenate([one.origins for one in pieces]))
 
 
-def in_batches(rows: Sequence[Stack], most_pixels: int) -> list[list[Stack]]:
-    """Divide what `as_rows` gave into batches that stay within `most_pixels` even if padded to their largest row."""
-    batches: list[list[Stack]] = []
+def in_passes(rows: Sequence[Piece], most_pixels: int) -> list[list[Piece]]:
+    """Divide what `as_rows` gave into passes that stay within `most_pixels` even if padded to their largest row."""
+    passes: list[list[Piece]] = []
     room = 0
-    for stack in rows:
+    for piece in rows:
         start = 0
-        while start < len(stack.origins):
+        while start < len(piece.origins):
             if not room:
-                batches.append([])
-                room = max(1, most_pixels // stack.row_pixels)
-            part = slice(start, min(start + room, len(stack.origins)))
-            batches[-1].append(stack._replace(pixels=stack.pixels[part], origins=stack.origins[part]))
+                passes.append([])
+                room = max(1, most_pixels // piece.row_pixels)
+            part = slice(start, min(start + room, len(piece.origins)))
+            passes[-1].append(piece._replace(pixels=piece.pixels[part], origins=piece.origins[part]))
             room, start = room - (part.stop - start), part.stop
-    return batches
+    return passes
 
 
-def method_pixels(stack: Stack, gray: bool) -> Tensor:
+def method_pixels(piece: Piece, gray: bool) -> Tensor:
     """Rows as an extractor takes them: float32 (B, windows, 1 if `gray` else 3, H, W), from 0 to 255."""
-    return with_channels(to_float_pixels(stack.pixels, stack.encoding), gray)
+    return with_channels(to_float_pixels(piece.pixels.movedim(-1, 2), piece.encoding), gray)

@@ -1,7 +1,6 @@
 """How a search for copies reads a file: to a digest of all its pixels, and small views of its first page."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,7 @@ from PIL import Image
 
 from gpuret.decode.pixels import Encoding
 from gpuret.decode.ranges import ValueRanges
-from gpuret.decode.raster import STRIP_PIXELS, Raster, pick_bands, to_numpy
-from gpuret.decode.rules import Rules
+from gpuret.decode.raster import STRIP_PIXELS, Raster, to_numpy
 from gpuret.decode.shrinking import shrink
 from gpuret.pipeline.tiling import Grid, Piece, without_gaps
 
@@ -47,13 +45,13 @@ def page_digest(page: Raster, seed: int) -> int:
     return seed
 
 
-def views(page: Raster, rules: Rules, ranges: ValueRanges) -> Iterator[Piece | None]:
+def views(page: Raster, ranges: ValueRanges) -> Iterator[Piece | None]:
     """A page at up to 512 pixels a side: once, or on each of the BACKGROUNDS. None if it is mostly missing."""
-    raster = pick_bands(page, rules.bands)
-    encoding, no_data = ranges.encoding(raster)
-    raster, size = replace(raster, no_data=no_data), raster.pixels.shape[-3:-1]
+    raster, encoding = ranges.interpret(page)
+    size = raster.pixels.shape[-3:-1]
     height, width = (min(side, _LONGEST_SIDE) for side in size)
-    if encoding == Encoding() and not no_data and (gray := _quick_luminance(raster.pixels, height, width)) is not None:
+    is_plain = encoding == Encoding() and not raster.no_data
+    if is_plain and (gray := _quick_luminance(raster.pixels, height, width)) is not None:
         yield Piece(gray[None, None, ..., None], encoding, Grid(height, width))
         return
     is_clear = encoding.opaque and any(strip[..., -1].min() < encoding.opaque for strip in _strips(raster))

@@ -3,10 +3,9 @@
 import io
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from functools import reduce
 from importlib import import_module
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,11 +17,10 @@ from gpuret.decode.base import boxes, read_at
 from gpuret.decode.missing import might_be_missing
 from gpuret.decode.pixels import Encoding, to_float_pixels
 from gpuret.decode.ranges import ValueRanges
-from gpuret.decode.raster import Raster, pick_bands, to_numpy
-from gpuret.decode.rules import Rules
+from gpuret.decode.raster import Raster, to_numpy
 from gpuret.pipeline.first_look import pixel_digest
-from gpuret.sources.archives import MemberReader
-from gpuret.sources.opening import Source, open_source, reason_for
+from gpuret.sources.opening import Opener, content_digest, pages_of, reason_for
+from gpuret.sources.source import Content, Source
 
 MOST_PIXELS = 1 << 27
 """The pixels of a larger picture are not handed over."""
@@ -72,23 +70,23 @@ class Inventory(NamedTuple):
 
 
 def take_inventories(
-    sources: Sequence[tuple[Any, int]], rules: Rules, ranges: ValueRanges, with_pixels: bool
+    sources: Sequence[tuple[Source, int]], ranges: ValueRanges, with_pixels: bool
 ) -> list[Inventory | None]:
     """For each source and the digest that it had, its inventory. None if it has changed or cannot be read."""
     found: list[Inventory | None] = []
-    with closing(MemberReader()) as members:
+    with Opener() as opener:
         for source, digest in sources:
             try:
-                with closing(open_source(source, members)) as opened:
-                    found.append(_inventory(opened, rules, ranges, with_pixels) if opened.digest == digest else None)
+                content, stamp = opener.open(source)
+                is_same = not stamp or content_digest(content) == digest
+                found.append(_inventory(content, ranges, with_pixels) if is_same else None)
             except Exception as error:
                 reason_for(error, source)
                 found.append(None)
     return found
 
 
-def _inventory(source: Source, rules: Rules, ranges: ValueRanges, with_pixels: bool) -> Inventory:
-    content = source.content
+def _inventory(content: Content, ranges: ValueRanges, with_pixels: bool) -> Inventory:
     if isinstance(content, io.IOBase):
         found = _of_file(content)  # type: ignore[arg-type]
         content.seek(0)
@@ -99,15 +97,15 @@ def _inventory(source: Source, rules: Rules, ranges: ValueRanges, with_pixels: b
         found = Inventory("", 0, frozenset(), 0)
     if not with_pixels or found.frames:
         return found
-    first, *others = source.pages(rules)
+    first, *others = pages_of(content, ranges.rules)
     if others or first.height * first.width > MOST_PIXELS:
         return found
     whole = first.decode()
-    raster = pick_bands(whole, rules.bands)
-    if raster is not whole and len(set(rules.bands or ())) < whole.pixels.shape[-1]:
+    raster, encoding = ranges.interpret(whole)
+    if raster.pixels is not whole.pixels and len(set(ranges.rules.bands or ())) < whole.pixels.shape[-1]:
         return found
     bits = round(np.log2(raster.white + 1)) if raster.white else 8 * raster.pixels.dtype.itemsize
-    pixels = _levels(raster, *ranges.encoding(raster))
+    pixels = _levels(raster, encoding)
     return found if pixels is None else Inventory(*found[:5], bits, pixels, *_palette(pixels))
 
 
@@ -128,9 +126,9 @@ def _palette(pixels: np.ndarray) -> tuple[int, int, bool, bool]:
     return int(np.count_nonzero(np.bincount(values.ravel()))), len(firsts), is_banded, bool(is_drawing)
 
 
-def _levels(raster: Raster, encoding: Encoding, no_data: tuple[float, ...]) -> np.ndarray | None:
+def _levels(raster: Raster, encoding: Encoding) -> np.ndarray | None:
     stored = to_numpy(raster.region(slice(None), slice(None))[0])
-    if raster.may_have_gaps and might_be_missing(stored, encoding, no_data):
+    if raster.may_have_gaps and might_be_missing(stored, encoding, raster.no_data):
         return None
     is_plain = stored.dtype == np.uint8 and encoding[:2] == (0, 255) and encoding.opaque in (None, 255)
     colours = stored[..., : stored.shape[2] - raster.alpha]

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpuret.decode.pixels import Encoding
-from gpuret.decode.ranges import Evidence
 from gpuret.decode.raster import Array, array_module
 from gpuret.pipeline.tiling import Grid, Piece
 from gpuret.sources.listing import Listing
@@ -30,34 +29,15 @@ Allocate = Callable[[Sequence[int], np.dtype], np.ndarray]
 _PLAIN = Encoding()
 
 
-class Stack(NamedTuple):
-    """B pieces of one shape and type."""
-
-    pixels: Array
-    """(B, windows, C, H, W) as stored, in any memory order."""
-    encoding: Encoding
-    grid: Grid
-    origins: np.ndarray
-    """(B * grid.boxes,) of ORIGIN: each piece's boxes, row by row."""
-
-    @property
-    def row_pixels(self) -> int:
-        """The pixels that the method sees for one row."""
-        _, windows, _, height, width = self.pixels.shape
-        return self.grid.height * self.grid.width if self.grid.boxes > 1 else windows * height * width
-
-
 @dataclass
 class Parcel:
     """Pixels, and the pictures whose last piece is here or was in an earlier parcel."""
 
-    stacks: list[Stack]
+    pieces: list[Piece]
+    """One for each shape and type, with its `origins`."""
     finished: Listing
-    """Its sources are None, or for a picture that gave no rows the reason in words."""
     is_last: bool = False
-    """Whether the reader has stopped. Pictures of its run that are not finished were not begun."""
-    needs_ranges: Evidence | None = None
-    """The deep picture at which it stopped, if it did so for want of the job's value ranges."""
+    """Whether the worker has stopped. Pictures of its run that are not finished were not begun."""
     pixel_count: int = 0
     give_back: Callable[[], None] | None = None
 
@@ -69,7 +49,7 @@ class Parcel:
     def detach(self) -> None:
         """Copy borrowed pixels, and release their slot."""
         if self.is_borrowed:
-            self.stacks = [stack._replace(pixels=stack.pixels.copy(order="K")) for stack in self.stacks]
+            self.pieces = [piece._replace(pixels=piece.pixels.copy(order="K")) for piece in self.pieces]
             self.release()
 
     def release(self) -> None:
@@ -107,31 +87,28 @@ class Packer:
         self.pixel_count += piece.pixels_described
         self._bytes += pixels.nbytes
 
-    def pack(self, allocate: Allocate) -> list[Stack]:
-        """Copy all pieces into arrays from `allocate`, and start afresh."""
-        floats = self.as_floats and self.pixel_count <= self.most_pixels
-        stacks = [
-            Stack(
-                _stacked(arrays, allocate, floats and encoding == _PLAIN), encoding, grid, _rows(arrays, origins, grid)
-            )
-            for (*_, encoding, grid), (arrays, origins) in self._groups.items()
-        ]
+    def pack(self, allocate: Allocate) -> list[Piece]:
+        """Copy the pieces of each shape into one, in an array from `allocate`, and start afresh."""
+        floats, pieces = self.as_floats and self.pixel_count <= self.most_pixels, []
+        for (*_, encoding, grid), (arrays, origins) in self._groups.items():
+            pixels = _stacked(arrays, allocate, floats and encoding == _PLAIN)
+            pieces.append(Piece(pixels, encoding, grid, origins=_rows(arrays, origins, grid)))
         self._groups, self.pixel_count, self._bytes = {}, 0, 0
-        return stacks
+        return pieces
 
 
 def _stacked(arrays: list[Array], allocate: Allocate, floats: bool) -> Array:
-    """Arrays (b, windows, H, W, C) -> a new (B, windows, C, H, W), in the memory order that is quickest to copy."""
+    """Arrays (b, windows, H, W, C) -> a new (B, windows, H, W, C), in the memory order that is quickest to copy."""
     first, xp = arrays[0], array_module(arrays[0])
     if xp is not np:
-        return xp.cat([x.movedim(-1, 2) for x in arrays])
+        return xp.cat([x.movedim(-1, 2) for x in arrays]).movedim(2, -1)
     count, (windows, height, width, bands) = sum(map(len, arrays)), first.shape[1:]
     dtype = np.dtype(np.float32) if floats else first.dtype.newbyteorder("=")
     if floats or abs(first.strides[-1]) > abs(first.strides[-2]):
         out = allocate((count, windows, bands, height, width), dtype)
-        return np.concatenate([x.transpose(0, 1, 4, 2, 3) for x in arrays], out=out, casting="unsafe")
-    out = allocate((count, windows, height, width, bands), dtype)
-    return np.concatenate(arrays, out=out, casting="unsafe").transpose(0, 1, 4, 2, 3)
+        np.concatenate([x.transpose(0, 1, 4, 2, 3) for x in arrays], out=out, casting="unsafe")
+        return out.transpose(0, 1, 3, 4, 2)
+    return np.concatenate(arrays, out=allocate((count, windows, height, width, bands), dtype), casting="unsafe")
 
 
 def _rows(arrays: list[Array], origins: list[tuple[int, ...]], grid: Grid) -> np.ndarray:

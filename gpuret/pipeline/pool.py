@@ -21,8 +21,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from gpuret.pipeline.parcels import ORIGIN, Parcel, Stack
+from gpuret.pipeline.parcels import ORIGIN, Parcel
 from gpuret.pipeline.read import read_run
+from gpuret.pipeline.tiling import Piece
 from gpuret.runtime.errors import GpuretError
 from gpuret.sources.listing import FACTS, Listing
 
@@ -114,15 +115,16 @@ class _Worker:
             self.free_slots.send(bytes([slot]))
 
     def parcel(self, order: Order, message: tuple[Any, ...]) -> Parcel:
-        slot, shipped, reasons, facts, flags = message
-        stacks = []
+        slot, shipped, errors, facts, *flags = message
+        pieces = []
         for pixels, encoding, grid, origins in shipped:
-            if not isinstance(pixels, np.ndarray):
-                pixels = np.ndarray(pixels.shape, pixels.dtype, self.ring.data, pixels.offset, pixels.strides)
-            stacks.append(Stack(pixels, encoding, grid, np.frombuffer(origins, ORIGIN)))
-        names = order.arguments[0].names[order.reported : order.reported + len(reasons)]
-        order.reported += len(reasons)
-        parcel = Parcel(stacks, Listing(names, reasons, np.frombuffer(facts, FACTS)), *flags)
+            if isinstance(pixels, tuple):
+                shape, dtype, offset, strides = pixels
+                pixels = np.ndarray(shape, dtype, self.ring.data, offset, strides)
+            pieces.append(Piece(pixels, encoding, grid, origins=np.frombuffer(origins, ORIGIN)))
+        names = order.arguments[0].names[order.reported : order.reported + len(errors)]
+        order.reported += len(errors)
+        parcel = Parcel(pieces, Listing(names, [None] * len(names), errors, np.frombuffer(facts, FACTS)), *flags)
         if slot is not None:
             parcel.give_back = partial(self.release, slot)
         return parcel

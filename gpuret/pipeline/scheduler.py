@@ -9,15 +9,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from gpuret.decode.ranges import SAMPLE_SIZE, Evidence, ValueRanges
+from gpuret.methods.base import Extractor
+from gpuret.pipeline.batching import Uploader
 from gpuret.pipeline.parcels import Parcel
 from gpuret.pipeline.pool import Crash, Order, Pool
 from gpuret.pipeline.read import Host, ReadPlan, read_run
-from gpuret.runtime.errors import ImageError
+from gpuret.runtime.device import Resources
+from gpuret.runtime.errors import require
+from gpuret.sources.archives import Contents, list_archive
 from gpuret.sources.listing import Listing
-from gpuret.sources.opening import range_evidence
+from gpuret.sources.source import File
 
+BYTES_PER_PIXEL = 128  # for the temporaries of a pass through the extractor
+GPU_PASS_PIXELS = 1 << 26  # hides the launches
+GPU_PARCEL_PIXELS = 1 << 22
+SLOT_BYTES = 16 << 20  # holds the largest 8-bit piece unless max_area is raised
+MAX_WORKERS = 256
 SMALL_JOB_BYTES = 24 << 20  # decoding this much takes about as long as starting a worker
 _FILE_OVERHEAD_BYTES = 8 << 10
 _PARCELS_IN_A_RUN = 4
@@ -25,48 +34,63 @@ _LONGEST_RUN = 2048
 CRASHED = "it crashed the decoder twice"
 
 
-class Reader:
-    """Reads one job's pictures, in any order. It must be closed.
+class Scheduler:
+    """Divides a job's cores and memory, and reads its pictures in any order. It must be closed.
 
-    `plan` is for this process, and `worker_plan` what changes in it for workers. `make_pool` is called
-    once the job proves large or, if `eager`, for the first file. If it is None, there are no workers.
+    `workers` is the number of decoding processes. By default it follows the cores, and a small job starts none.
     """
 
-    def __init__(
-        self, plan: ReadPlan, worker_plan: dict[str, Any], make_pool: Callable[[], Pool] | None, eager: bool
-    ) -> None:
-        self.plan, self._worker_plan, self._make_pool = plan, worker_plan, make_pool
-        self._bytes_until_pool = 0 if eager else SMALL_JOB_BYTES
+    def __init__(self, extractor: Extractor, resources: Resources, workers: int | None) -> None:
+        in_range = workers is None or (isinstance(workers, int | np.integer) and 0 <= workers <= MAX_WORKERS)
+        require(in_range, f"workers={workers} must be from 0 to {MAX_WORKERS}")
+        self.uploader = Uploader(resources.device)
+        on_gpu = self.uploader.copies
+        self.threads = 1 if on_gpu else min(torch.get_num_threads(), resources.cores)
+        """Those that extract."""
+        self.pass_pixels = min(
+            GPU_PASS_PIXELS if on_gpu else extractor.cpu_batch_pixels,
+            resources.count("batches", BYTES_PER_PIXEL * self.threads),
+        )
+        """The most that go through the extractor at once."""
+        self.total: int | None = None
+        """The number of pictures to read, once all are listed."""
+        # A GPU needs two cores to be fed. On a CPU the workers mostly wait for extraction, which has all cores.
+        count = workers if workers is not None else min(32, max(1, resources.cores - 2 * on_gpu))
+        count = int(count) if os.name == "posix" else 0
+        slots = max(3, 1 + 2 * self.threads // max(1, count))
+        slot_pixels = min(GPU_PARCEL_PIXELS, resources.count("waiting pixels", 12 * slots * count), self.pass_pixels)
+        # A CPU gets its pixels as floats, and never touches the part of a slot that they do not need.
+        slot_bytes = SLOT_BYTES if on_gpu else max(SLOT_BYTES, 13 * slot_pixels)
+        self._pool_layout = count, slots, slot_bytes, resources.share("decoded files")
+        self._packing: dict[str, Any] = {"parcel_pixels": slot_pixels, "parcel_bytes": slot_bytes * 15 // 16}
+        self._packing["as_floats"] = not on_gpu
+        self._bytes_until_pool = math.inf if not count else SMALL_JOB_BYTES if workers is None else 0
         self._pool: Pool | None = None
         self._host = Host()
         self._waiting: deque[Listing] = deque()
         self._arrived: deque[Parcel] = deque()
-        self._listed: list[Listing] = []
         self._crashes: Counter[int] = Counter()
-        self._needs_ranges: list[Evidence] = []
-        self._run_length = 1
-        self.count = 0
-        """The pictures listed so far."""
-        self.is_listed = False
-        self.are_indexed = False
-        """Set this if the pictures are files of the index, which are in its value range however dark they are."""
+        self._run_length, self._next_number = 1, 0
 
     def close(self) -> None:
         """End the workers, and close any archive."""
-        self._host.members.close()
+        self._host.opener.close()
         if self._pool:
             self._pool.close()
 
-    def weigh(self, sources: Iterable[Any]) -> None:
+    def weigh(self, sources: Iterable[object], again_later: bool = False) -> None:
         """Count files and members toward the size of the job, which decides whether workers start."""
-        for source in sources if self._make_pool and not self._pool else ():
-            self._bytes_until_pool -= _FILE_OVERHEAD_BYTES
-            if isinstance(source, str):
+        left = self._bytes_until_pool
+        for source in sources if not self._pool and left < math.inf else ():
+            left -= _FILE_OVERHEAD_BYTES
+            if isinstance(source, File):
                 with suppress(OSError):
-                    self._bytes_until_pool -= os.stat(source).st_size
-            if self._bytes_until_pool < 0 and self._make_pool:
-                self._pool = self._make_pool()
+                    left -= os.stat(source.path).st_size
+            if left < 0:
+                self._pool = Pool(*self._pool_layout, self.uploader.pinned)
                 return
+        if not again_later:
+            self._bytes_until_pool = left
 
     def calls(self, function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> Iterator[Order | None]:
         """Make calls in workers if there are any, and yield their orders in turn.
@@ -92,70 +116,49 @@ class Reader:
                 self._collect(wait=True)
             yield started.popleft() if started[0].is_done else None
 
-    def settle_ranges(self, listings: list[Listing]) -> ValueRanges:
-        """Look at evenly spread pictures of some listings, and read all pictures by what they show."""
-        ends = np.cumsum([0, *map(len, listings)])
-        count = min(SAMPLE_SIZE, int(ends[-1]))
-        files, evidence = [], []
-        for position in np.arange(count) * ends[-1] // max(1, count):
-            which = int(np.searchsorted(ends, position, "right")) - 1
-            source = listings[which].source(int(position - ends[which]))
-            if listings[which].in_memory:
-                evidence += range_evidence(source, self.plan.rules)
-            else:
-                files.append((source, self.plan.rules))
-        for order in self.calls(range_evidence, files):
-            evidence += (order and order.result) or []
-        self.plan = replace(
-            self.plan, ranges=self.plan.ranges.with_sample(evidence, self._needs_ranges, self.are_indexed)
-        )
-        return self.plan.ranges
+    def list_archives(self, archives: Iterable[File]) -> Iterator[Contents | None]:
+        """The contents of each in turn, and None now and then as in `calls`."""
 
-    def parcels(self, listings: Iterable[Listing], list_ahead: bool = True) -> Iterator[Parcel]:
+        def arguments() -> Iterator[tuple[File]]:
+            for archive in archives:
+                self.weigh([archive])
+                yield (archive,)
+
+        return (
+            order and (order.result or Contents(problem=CRASHED)) for order in self.calls(list_archive, arguments())
+        )
+
+    def parcels(self, listings: Iterable[Listing], plan: ReadPlan, list_ahead: bool) -> Iterator[Parcel]:
         """Read all pictures, numbering them in the order listed. Each parcel must be released soon.
 
         With `list_ahead`, listing goes on whenever there is time, and otherwise only when work runs out.
         """
-        listings = iter(listings)
+        listings, first_number, self.total = iter(listings), self._next_number, None
+        here, in_workers = replace(plan, parcel_pixels=self.pass_pixels), replace(plan, **self._packing)
         while True:
             while self._arrived:
                 yield self._arrived.popleft()
-            is_busy = bool(self._pool and self._pool.pending)
-            if self._needs_ranges and not is_busy:
-                while not self.is_listed and sum(len(one) for one in self._waiting if one.lent) < SAMPLE_SIZE:
-                    self._list_more(listings)
-                self.settle_ranges([*self._listed, *(one for one in self._waiting if one.lent)])
-                self._needs_ranges = []
-            has_room = not self._needs_ranges and (not self._pool or self._pool.has_room)
-            lists = not (self.is_listed or self._needs_ranges) and (
-                (not self._waiting and has_room) or (list_ahead and not any(one.lent for one in self._waiting))
-            )
-            if lists:
-                self._list_more(listings)
-            if self._waiting and not self._needs_ranges and (self._waiting[0].in_memory or not self._pool):
-                yield from self._read_here()
+            is_idle = not self._waiting and (not self._pool or self._pool.has_room)
+            lists = self.total is None and (is_idle or (list_ahead and not any(one.lent for one in self._waiting)))
+            if lists and not self._queue(next(listings, None)):
+                self.total = self._next_number - first_number
+            if self._waiting and (self._waiting[0].in_memory or not self._pool):
+                yield from read_run(self._next_run(_LONGEST_RUN), here, self._host)
             else:
-                self._hand_out()
+                self._hand_out(in_workers)
             if self._pool and self._pool.pending:
-                self._collect(wait=not lists and not self._arrived and not self._can_read_here())
-            elif self.is_listed and not (self._waiting or self._arrived):
+                self._collect(wait=not (lists or self._arrived or (self._waiting and self._waiting[0].in_memory)))
+            elif self.total is not None and not (self._waiting or self._arrived):
                 return
 
-    def _can_read_here(self) -> bool:
-        return bool(self._waiting) and self._waiting[0].in_memory and not self._needs_ranges
-
-    def _list_more(self, listings: Iterator[Listing]) -> None:
-        listing = next(listings, None)
-        if listing is None:
-            self.is_listed = True
-        elif len(listing):
-            listing.facts["number"] = np.arange(self.count, self.count + len(listing))
-            self.count += len(listing)
+    def _queue(self, listing: Listing | None) -> bool:
+        """Returns whether there was one."""
+        if listing:
+            listing.facts["number"] = np.arange(self._next_number, self._next_number + len(listing))
+            self._next_number += len(listing)
             self._waiting.append(listing)
-            if not listing.in_memory:
-                self.weigh(listing.sources)
-            if not (listing.lent or self.plan.ranges.sampled):
-                self._listed.append(listing)
+            self.weigh(() if listing.in_memory else listing.sources)
+        return listing is not None
 
     def _next_run(self, length: int) -> Listing:
         """Up to `length` files from the front of the queue, or else one listing that cannot be divided."""
@@ -173,22 +176,12 @@ class Reader:
             length -= len(listing)
         return Listing.join(parts)
 
-    def _read_here(self) -> Iterator[Parcel]:
-        run, done = self._next_run(_LONGEST_RUN), 0
-        for parcel in read_run(run, self.plan, self._host):
-            done += len(parcel.finished)
-            self._needs_ranges += filter(None, [parcel.needs_ranges])
-            yield parcel
-        if done < len(run):
-            self._waiting.appendleft(run[done:])
-
-    def _hand_out(self) -> None:
-        pool = self._pool
-        while pool and pool.has_room and self._waiting and not (self._needs_ranges or self._waiting[0].in_memory):
-            plan, run = replace(self.plan, **self._worker_plan), self._next_run(self._run_length)
+    def _hand_out(self, plan: ReadPlan) -> None:
+        while self._pool and self._pool.has_room and self._waiting and not self._waiting[0].in_memory:
+            run = self._next_run(self._run_length)
             # A run of unexpectedly large files comes back in part, for other workers to share.
             enough_pixels = math.inf if run.sequential else 2 * _PARCELS_IN_A_RUN * plan.parcel_pixels
-            pool.submit(Order(read_run, (run, plan, enough_pixels)))
+            self._pool.submit(Order(read_run, (run, plan, enough_pixels)))
 
     def _collect(self, wait: bool) -> None:
         assert self._pool
@@ -197,7 +190,6 @@ class Reader:
                 self._recover(order, answer)
             elif answer:
                 self._arrived.append(answer)
-                self._needs_ranges += filter(None, [answer.needs_ranges])
                 run, plan, _ = order.arguments
                 order.pixel_count += answer.pixel_count
                 if answer.is_last and order.reported:
@@ -222,6 +214,6 @@ class Reader:
             for position in (
                 np.flatnonzero(rest.facts["number"] == crash.number) if self._crashes[crash.number] > 1 else ()
             ):
-                rest.sources[position] = ImageError(CRASHED)
+                rest.errors[position] = CRASHED
         if len(rest):
             self._waiting.appendleft(rest)

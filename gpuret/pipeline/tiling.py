@@ -42,13 +42,19 @@ class Piece(NamedTuple):
     grid: Grid
     top: int = 0
     left: int = 0
+    origins: np.ndarray = np.empty(0)
+    """Once pieces have been packed into one, (B * grid.boxes,) of ORIGIN: the boxes of each, row by row."""
+
+    @property
+    def row_pixels(self) -> int:
+        """The pixels that the method sees for one row."""
+        _, windows, height, width, _ = self.pixels.shape
+        return self.grid.height * self.grid.width if self.grid.boxes > 1 else windows * height * width
 
     @property
     def pixels_described(self) -> int:
         """Pixels that the method will see, which overlapping tiles make more than there are."""
-        pictures, windows, height, width, _ = self.pixels.shape
-        grid = self.grid
-        return pictures * (grid.boxes * grid.height * grid.width if grid.boxes > 1 else windows * height * width)
+        return len(self.pixels) * self.grid.boxes * self.row_pixels
 
 
 def _runs(length: int, side: int, step: int, reach_edge: bool, longest: int) -> list[tuple[int, int]]:

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -42,15 +42,6 @@ class Setup:
     workers: int
     decoding_share: int
     """The bytes of decoded picture that each worker may hold without asking."""
-
-
-class Shared(NamedTuple):
-    """An array in the ring, as `np.ndarray` takes it."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    offset: int
-    strides: tuple[int, ...]
 
 
 class _WorkerHost(Host):
@@ -99,17 +90,15 @@ class _WorkerHost(Host):
             fcntl.lockf(self.setup.decoding_lock, fcntl.LOCK_UN, count, start)
 
     def message(self, parcel: Parcel) -> tuple[Any, ...]:
-        """The parcel with each array in the ring replaced by its description, and its slot."""
-        stacks = []
-        for stack in parcel.stacks:
-            x = stack.pixels
+        """The parcel and its slot. An array in the ring is replaced by its shape, type, offset and strides."""
+        pieces = []
+        for piece in parcel.pieces:
+            x = piece.pixels
             offset = x.ctypes.data - self._ring.ctypes.data
-            pixels = Shared(x.shape, x.dtype.str, offset, x.strides) if 0 <= offset < len(self._ring) else x
-            stacks.append((pixels, stack.encoding, stack.grid, stack.origins.tobytes()))
+            pixels = (x.shape, x.dtype.str, offset, x.strides) if 0 <= offset < len(self._ring) else x
+            pieces.append((pixels, piece.encoding, piece.grid, piece.origins.tobytes()))
         slot, self.slot = self.slot, None
-        done = parcel.finished
-        flags = parcel.is_last, parcel.needs_ranges, parcel.pixel_count
-        return slot, stacks, done.sources, done.facts.tobytes(), flags
+        return slot, pieces, parcel.finished.errors, parcel.finished.facts.tobytes(), parcel.is_last, parcel.pixel_count
 
 
 def _receive_orders(connection: Connection, orders: "queue.SimpleQueue[Any]", parent: int) -> None:

@@ -17,11 +17,10 @@ from gpuret.decode import PICTURE_SUFFIXES
 from gpuret.runtime.errors import StoreError, require
 from gpuret.runtime.files import PathLike, atomic, check_writable
 from gpuret.sources.archives import ARCHIVE_SUFFIXES
-from gpuret.store.manifest import FORMAT
+from gpuret.store.folder import check_outside_indexes
 
 _SECOND = 10**9
 _TICK = 100  # nanoseconds, the finest time that NTFS and SMB keep
-_PEEK_BYTES = 1 << 12
 
 
 def _mark(name: str, size: int) -> int:
@@ -86,19 +85,3 @@ def output_file(path: PathLike, text: bool = False, overwrite: bool = False) -> 
     target = check_output(path, overwrite=overwrite)
     with atomic(target, text, partial(set_mark, name=target.name)) as file:
         yield file
-
-
-def check_outside_indexes(path: PathLike) -> None:
-    """Raise StoreError if a file or folder, or what it links to, lies below the folder of an index."""
-    beside = Path(os.path.realpath(Path(path).parent), Path(path).name)
-    for folder in {*beside.parents, *Path(os.path.realpath(path)).parents}:
-        if _is_index(folder):
-            raise StoreError(f"{path} is inside the index {folder}; write it somewhere else")
-
-
-def _is_index(folder: Path) -> bool:
-    """Also one whose manifest is damaged or not written yet, which its two lock files give away."""
-    with suppress(OSError), open(folder / "manifest.json", "rb") as file:
-        if f'"{FORMAT}"'.encode() in file.read(_PEEK_BYTES):
-            return True
-    return all(os.path.exists(folder / name) for name in ("writer.lock", "commit.lock"))

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from PIL.Image import Image
 
 from gpuret.decode import PICTURE_SUFFIXES
+from gpuret.decode.ranges import ValueRanges
 from gpuret.decode.rules import Box
-from gpuret.report.thumbnails import ThumbnailSource, View
+from gpuret.report.thumbnails import View, thumbnails
 from gpuret.sources.archives import ARCHIVE_SUFFIXES
 from gpuret.sources.opening import source_at
 from gpuret.sources.roots import Roots
+from gpuret.sources.source import Source
 from gpuret.store.keys import Keys
 from gpuret.store.rows import RowTable
 
@@ -36,7 +38,8 @@ class Shown:
 
     keys: Sequence[str]
     views: Views
-    source: ThumbnailSource
+    ranges: ValueRanges
+    """With the picture rules, how they are drawn."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -56,7 +59,7 @@ class Shown:
         """
         if not (isinstance(self.views, RowViews) and self.views.table.tiled):
             return None
-        columns, rules = self.views.table.rows, self.source.rules
+        columns, rules = self.views.table.rows, self.ranges.rules
         boxes = columns["box"][positions].astype(np.int64)
         if rules.max_side:
             for number, (box, size) in enumerate(zip(boxes.tolist(), columns["size"][positions].tolist())):
@@ -65,11 +68,11 @@ class Shown:
 
     def thumbnails(self, positions: np.ndarray, side: int) -> list[Image | None]:
         """None where a picture cannot be found."""
-        return self.source.thumbnails(self.views(positions), side)
+        return thumbnails(self.views(positions), self.ranges, side)
 
     def subset(self, positions: np.ndarray) -> "Shown":
         """The things at some positions (K,)."""
-        return Shown(self.keys_at(positions), _Subset(self.views, positions), self.source)
+        return Shown(self.keys_at(positions), _Subset(self.views, positions), self.ranges)
 
 
 @dataclass(frozen=True)
@@ -90,17 +93,17 @@ class RowViews:
 
     table: RowTable
     roots: Roots | None = None
-    sources: Sequence[Any] = ()
+    sources: Sequence[Source | None] = ()
 
     def __call__(self, rows: np.ndarray) -> list[View]:
         columns = self.table.rows
 
         @cache
-        def source_of(file: int) -> Any:
+        def source_of(file: int) -> Source | None:
             if self.roots is None:
                 return self.sources[file]
             path = self.roots.locate(self.table.names.strings(np.array([file]))[0])
-            return path and source_at(path)
+            return source_at(path) if path else None
 
         fields = (columns[name][rows].tolist() for name in ("file", "page", "box"))
         return [View(source_of(file), page, tuple(box) or None, True) for file, page, box in zip(*fields)]
@@ -142,7 +145,7 @@ def _located(roots: Roots, names: list[str], were_read: list[bool]) -> list[str 
 class WholeViews:
     """The views of whole pictures, or of the same box in each."""
 
-    sources: Sequence[Any]
+    sources: Sequence[Source | None]
     box: Box | None = None
 
     def __call__(self, which: np.ndarray) -> list[View]:
@@ -150,4 +153,4 @@ class WholeViews:
 
     def paths(self, which: np.ndarray) -> list[str | None]:
         """The full path of each source that is a file."""
-        return [os.path.abspath(one) if isinstance(one := self.sources[i], str) else None for i in which.tolist()]
+        return [one.location if (one := self.sources[i]) else None for i in which.tolist()]

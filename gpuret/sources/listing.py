@@ -3,33 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-
-from gpuret.decode.raster import array_raster
 
 FACTS = np.dtype(
     [
         ("number", np.int64),  # counts the pictures that a job reads
         ("place", np.int64),  # pictures are ordered by place, then by name
-        ("stamp", np.int64),  # these two are what the index holds before reading, and what was found after
+        ("stamp", np.int64),  # these two are found by reading: see `digests`
         ("digest", np.int64),
         ("pixel_digest", np.int64),  # of all its pages' pixels, if the job reads by `first_look`
         ("left_out", np.int32),  # tiles or pages that gave no row
-        ("is_same", np.bool_),  # its contents are those that the index holds, so it was not decoded
+        ("is_faint", np.bool_),  # it fills too little of its value range for the method
+        ("is_in_range", np.bool_),  # it is known to be in the index's value range, however dark or bright it is
     ]
 )
-
-
-class Member(NamedTuple):
-    """A picture inside an archive."""
-
-    path: str
-    locator: tuple[int, int]
-    stamp: int
-    old_stamp: int
-    """The archive's stamps: see `digests`."""
 
 
 @dataclass
@@ -38,8 +27,9 @@ class Listing:
 
     names: list[str]
     sources: Any
-    """A list of paths, Members, objects in memory, and ImageErrors that say why there is no picture.
-    Or one array or tensor (N, H, W, C)."""
+    """A list or ArraySources. A source is None where there is an error, and once the picture has been read."""
+    errors: list[str | None]
+    """Why a picture cannot be used, in words."""
     facts: np.ndarray
     """(N,) of FACTS."""
     in_memory: bool = False
@@ -50,26 +40,24 @@ class Listing:
     """Whether one reader should take all of it, in order."""
 
     @classmethod
-    def of(cls, names: list[str], sources: Any, places: Any = 0, **flags: bool) -> "Listing":
+    def of(
+        cls, names: list[str], sources: Any, places: Any = 0, errors: list[str | None] | None = None, **flags: bool
+    ) -> "Listing":
         """A listing of which nothing else is known yet. `places` is one number, or one for each picture."""
         facts = np.zeros(len(names), FACTS)
         facts["place"] = places
-        return cls(names, sources, facts, **flags)
+        return cls(names, sources, errors or [None] * len(names), facts, **flags)
 
     @classmethod
     def join(cls, parts: Sequence["Listing"]) -> "Listing":
         """The pictures of several listings in turn, with the flags of the first."""
-        if len(parts) == 1:
-            return parts[0]
-        if not parts:
-            return cls.of([], [])
-        names = list(chain.from_iterable(part.names for part in parts))
-        sources = list(chain.from_iterable(part.sources for part in parts))
-        return replace(parts[0], names=names, sources=sources, facts=np.concatenate([part.facts for part in parts]))
-
-    def source(self, position: int) -> Any:
-        """One picture's source, also if the sources are one array."""
-        return self.sources[position] if isinstance(self.sources, list) else array_raster(self.sources[position])
+        if len(parts) < 2:
+            return parts[0] if parts else cls.of([], [])
+        columns: dict[str, Any] = {
+            column: list(chain.from_iterable(getattr(part, column) for part in parts))
+            for column in ("names", "sources", "errors")
+        }
+        return replace(parts[0], **columns, facts=np.concatenate([part.facts for part in parts]))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -79,4 +67,4 @@ class Listing:
             return [column[i] for i in which] if isinstance(which, list) and isinstance(column, list) else column[which]
 
         flags = self.in_memory, self.lent, self.sequential
-        return Listing(pick(self.names), pick(self.sources), self.facts[which], *flags)
+        return Listing(pick(self.names), pick(self.sources), pick(self.errors), self.facts[which], *flags)

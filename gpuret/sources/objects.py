@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from gpuret.decode import HEAD_BYTES, PICTURE_SUFFIXES, sniff
-from gpuret.decode.raster import Array, array_module, array_raster, to_numpy
-from gpuret.runtime.errors import ImageError, UsageError
+from gpuret.decode.raster import Array, Raster, array_module, array_raster, to_numpy
+from gpuret.runtime.errors import UsageError
+from gpuret.sources.listing import Listing
+from gpuret.sources.source import ArraySources, File, InMemory, Source
 
 Images = Any
 """Paths, folders, PIL images, encoded bytes, arrays, tensors, batches of either, or any iterable of these.
@@ -21,28 +24,25 @@ A Dataset or DataLoader may give samples such as (image, label) or {"image": ...
 _BYTES = bytes | bytearray | memoryview
 _PICTURE_FIELDS = ("image", "images", "img", "pixel_values", "picture", "bytes", "jpg", "jpeg", "png", "x", "input")
 _OTHER_FIELDS = ("mask", "label", "target", "annotation", "segment", "depth")
+_MOST_LENT_PIXELS = 1 << 20
+_MOST_OBJECTS = 1024
 _MOST_FIELDS = 8
 _MOST_BANDS = 15  # an axis longer than this is a height or a width
 
 
 class Single(NamedTuple):
-    """One picture, as a source for a Listing."""
+    """One picture, or why there is none."""
 
-    source: Any
-    pixel_count: int
-    lent: bool
-
-
-class Batch(NamedTuple):
-    """Pictures of one size, (B, H, W, C)."""
-
-    pixels: Array
-    lent: bool
+    source: Source | None
+    pixel_count: int = 0
+    lent: bool = False
+    error: str | None = None
 
 
-def unpack(images: Images, banded: bool, lent: bool = False) -> Iterator[str | Single | Batch]:
-    """Paths as strings, and pictures in memory. What an iterator lends is copied, since it may reuse its buffer.
+def unpack(images: Images, banded: bool, lent: bool = False) -> Iterator[str | Single | Listing]:
+    """Paths as strings, pictures in memory, and a nameless listing for each batch.
 
+    What an iterator lends is copied, since it may reuse its buffer.
     `banded` says that bands will be picked, so that a picture may have any number of them.
     """
     if isinstance(images, str | os.PathLike):
@@ -68,7 +68,22 @@ def unpack(images: Images, banded: bool, lent: bool = False) -> Iterator[str | S
         raise UsageError(f"a {type(images).__name__} is not an image; give paths, arrays, tensors or PIL images")
 
 
-def _elements(images: Iterable[Any], banded: bool, lent: bool) -> Iterator[str | Single | Batch]:
+def object_listings(objects: Iterable[Single | Listing]) -> Iterator[Listing]:
+    """Listings, whose names are still empty, of what `unpack` gives besides paths."""
+    singles, lent_pixels = list[Single](), 0
+    for one in chain(objects, [Listing.of([], [])]):
+        if isinstance(one, Single):
+            singles.append(one)
+            lent_pixels += one.lent * one.pixel_count
+        if singles and (isinstance(one, Listing) or lent_pixels >= _MOST_LENT_PIXELS or len(singles) == _MOST_OBJECTS):
+            sources, _, lent, errors = map(list, zip(*singles))
+            yield Listing.of([""] * len(singles), sources, errors=errors, in_memory=True, lent=any(lent))
+            singles, lent_pixels = [], 0
+        if isinstance(one, Listing) and len(one):
+            yield one
+
+
+def _elements(images: Iterable[Any], banded: bool, lent: bool) -> Iterator[str | Single | Listing]:
     """The first list or tuple in an iterable decides whether all of them are records, and whether of batches."""
     are_records = are_batches = None
     for part in images:
@@ -155,7 +170,7 @@ def _picture_in(sample: Any) -> Any:
     return _picture_in(sample[chosen[0]]) if isinstance(sample[chosen[0]], Mapping) else sample[chosen[0]]
 
 
-def _loaded(element: Any, loader: DataLoader[Any], banded: bool) -> Iterator[Single | Batch]:
+def _loaded(element: Any, loader: DataLoader[Any], banded: bool) -> Iterator[Single | Listing]:
     """The pictures in one element of a DataLoader."""
     if loader.batch_sampler is None:
         yield _sample_or_batch(element, banded)
@@ -172,7 +187,7 @@ def _loaded(element: Any, loader: DataLoader[Any], banded: bool) -> Iterator[Sin
         yield from (_sample(sample, banded, True) for sample in pictures)
 
 
-def _sample_or_batch(sample: Any, banded: bool) -> Single | Batch:
+def _sample_or_batch(sample: Any, banded: bool) -> Single | Listing:
     picture = _picture_in(sample)
     return (
         _from_array(picture, banded, True, True) if getattr(picture, "ndim", 0) == 4 else _sample(picture, banded, True)
@@ -185,28 +200,28 @@ def _sample(sample: Any, banded: bool, lent: bool) -> Single:
     if isinstance(picture, np.ndarray | Tensor):
         return _from_array(picture, banded, lent, leading_axis=False)  # type: ignore[return-value]
     if isinstance(picture, Image.Image):
-        return Single(_snapshot(picture) if lent else picture, picture.height * picture.width, lent)
+        try:
+            return Single(InMemory(_copy_of(picture) if lent else picture), picture.height * picture.width, lent)
+        except (OSError, ValueError) as error:
+            return Single(None, error=f"cannot be decoded: {error}")
     if isinstance(picture, _BYTES):
-        return Single(bytes(picture), len(picture), lent)
+        return Single(InMemory(bytes(picture)), len(picture), lent)
     if isinstance(picture, str | os.PathLike):
-        return Single(os.fsdecode(picture), 0, lent)
-    return Single(ImageError(f"is a {type(picture).__name__}, which is not an image"), 0, lent)
+        return Single(File(os.fsdecode(picture)), 0, lent)
+    return Single(None, error=f"is a {type(picture).__name__}, which is not an image")
 
 
-def _snapshot(image: Image.Image) -> Any:
+def _copy_of(image: Image.Image) -> Raster:
     from gpuret.decode.pillow import from_pillow
 
-    try:
-        return from_pillow(image if image.height * image.width < 1 << 20 else image.copy())
-    except (OSError, ValueError) as error:
-        return ImageError(f"cannot be decoded: {error}")
+    return from_pillow(image if image.height * image.width < 1 << 20 else image.copy())
 
 
-def _from_array(value: Array, banded: bool, lent: bool, leading_axis: bool | None) -> Single | Batch:
+def _from_array(value: Array, banded: bool, lent: bool, leading_axis: bool | None) -> Single | Listing:
     """`leading_axis` says whether the first axis counts pictures, if that is known."""
     is_tensor, shape = isinstance(value, Tensor), tuple(value.shape)
     if value.is_complex() if is_tensor else value.dtype.kind not in "biuf":
-        return Single(ImageError(f"has type {value.dtype}, and pixels are real numbers"), 0, lent)
+        return Single(None, error=f"has type {value.dtype}, and pixels are real numbers")
     if isinstance(value, np.ma.MaskedArray):
         value = np.where(value.mask, np.float32("nan"), value.data) if value.mask.any() else value.data
     if leading_axis is None:
@@ -214,7 +229,7 @@ def _from_array(value: Array, banded: bool, lent: bool, leading_axis: bool | Non
     each = shape[leading_axis:]
     if len(each) not in (2, 3) or 0 in each:
         expected = "(C, H, W)" if is_tensor else "(H, W) or (H, W, C)"
-        return Single(ImageError(f"has shape {shape}, and a picture is {expected}"), 0, lent)
+        return Single(None, error=f"has shape {shape}, and a picture is {expected}")
     if is_tensor:
         value = to_numpy(value) if value.is_cpu else value.detach()
     if lent:
@@ -223,7 +238,9 @@ def _from_array(value: Array, banded: bool, lent: bool, leading_axis: bool | Non
         value = value[..., None]
     elif each[0] <= _MOST_BANDS < each[2] or (is_tensor and not each[2] <= _MOST_BANDS < each[0]):
         value = array_module(value).moveaxis(value, -3, -1)
-    return Batch(value, lent) if leading_axis else Single(array_raster(value), value.shape[0] * value.shape[1], lent)
+    if leading_axis:
+        return Listing.of([""] * len(value), ArraySources(value), in_memory=True, lent=lent)
+    return Single(InMemory(array_raster(value)), value.shape[0] * value.shape[1], lent)
 
 
 def _is_gray_batch(x: np.ndarray) -> bool:

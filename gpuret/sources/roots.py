@@ -26,7 +26,11 @@ class Roots:
     """An index's sources. `places` maps each label to its real folder."""
 
     def __init__(self, places: dict[str, str] | None = None) -> None:
-        self.places = dict(places or {})
+        self.replace(places or {})
+
+    def replace(self, places: dict[str, str]) -> None:
+        """Have just these roots."""
+        self.places = dict(places)
         self._labels = {place: label for label, place in self.places.items()}
 
     def point(self, label: str, folder: str) -> None:

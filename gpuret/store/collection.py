@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gpuret.decode.ranges import ValueRanges
-from gpuret.decode.rules import Range
+from gpuret.decode.rules import Range, Rules
 from gpuret.methods import check_registered
 from gpuret.methods.base import Calibrated
 from gpuret.runtime.errors import GpuretError, StoreError, require
@@ -140,9 +140,10 @@ class Collection:
         """The same by path, where a name has one."""
         return {self.roots.locate(name) or name: reason for name, reason in sorted(self.skipped.items())}
 
-    def value_ranges(self, stated: Range | None = None, query: bool = False) -> ValueRanges:
+    def value_ranges(self, stated: Range | None = None) -> ValueRanges:
         """The index's value ranges, for a job or a query whose pictures may be `stated` to have another."""
-        return ValueRanges(self.settings.rules.value_range, stated, self.manifest.ranges, self.manifest.whites, query)
+        stated = None if stated is None else Rules(value_range=stated).value_range
+        return ValueRanges(self.settings.rules, stated, self.manifest.ranges, self.manifest.whites)
 
     def begin_epoch(self) -> None:
         """Let the files added from now on come after all earlier ones."""

@@ -21,7 +21,7 @@ from gpuret.runtime.files import TEMPORARY, PathLike, atomic, exclusive, exclusi
 from gpuret.runtime.progress import log
 from gpuret.runtime.tensors import Features, length
 from gpuret.store.format1 import Record
-from gpuret.store.manifest import SHARD_NAME, Blob, Manifest, Shard, checksum, read_manifest, token
+from gpuret.store.manifest import FORMAT, SHARD_NAME, Blob, Manifest, Shard, checksum, read_manifest, token
 from gpuret.store.rows import Change
 
 CHANGE = "__change__"
@@ -225,3 +225,19 @@ def _verified(data: T, expected: str) -> T:
     if checksum(data) != expected:  # type: ignore[arg-type]
         raise ValueError("its checksum does not match")
     return data
+
+
+def check_outside_indexes(path: PathLike) -> None:
+    """Raise StoreError if a file or folder, or what it links to, lies below the folder of an index."""
+    beside = Path(os.path.realpath(Path(path).parent), Path(path).name)
+    for folder in {*beside.parents, *Path(os.path.realpath(path)).parents}:
+        if _is_index(folder):
+            raise StoreError(f"{path} is inside the index {folder}; write it somewhere else")
+
+
+def _is_index(folder: Path) -> bool:
+    """Also one whose manifest is damaged or not written yet, which its two lock files give away."""
+    with suppress(OSError), open(folder / "manifest.json", "rb") as file:
+        if f'"{FORMAT}"'.encode() in file.read(1 << 12):
+            return True
+    return all(os.path.exists(folder / name) for name in _LOCKS)

@@ -1,14 +1,29 @@
-"""Reading the changes in the shards of format 1, which are JSON and name rows by their keys."""
+"""Format 1: its changes, which are JSON and name rows by their keys, and its stamps and digests of files."""
 
 import json
+import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from gpuret.store.rows import Change, RowTable
 
 PLACES_IN_AN_EPOCH = 1 << 40
+_DIGESTED_BYTES = 1 << 16
+
+
+def old_stamp_of(status: os.stat_result) -> int:
+    """The stamp that format 1 holds for a file."""
+    return xxh3_64_intdigest(repr((status.st_size, status.st_mtime_ns)).encode()) >> 11 or 1
+
+
+def old_digest_of(file: BinaryIO) -> tuple[int, bool]:
+    """The digest that format 1 holds for a file, and whether it covers all of the file."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    return xxh3_64_intdigest(file.read(_DIGESTED_BYTES) + str(size).encode()) >> 11 or 1, size <= _DIGESTED_BYTES
 
 
 class Record(msgspec.Struct, forbid_unknown_fields=True):

@@ -8,10 +8,14 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpuret.store.names import Names
+
+if TYPE_CHECKING:
+    from gpuret.pipeline.assembly import Batch
 
 Columns = dict[str, np.ndarray]
 
@@ -46,6 +50,22 @@ class RowTable:
             {name: column(files.get(name, 0), (len(names),), dtype) for name, dtype in FILE_COLUMNS.items()},
             {name: column(rows.get(name, 0), shapes.get(name, (count,)), dtype) for name, dtype in ROW_COLUMNS.items()},
         )
+
+    @classmethod
+    def of_batch(cls, batch: "Batch", tiled: bool) -> "RowTable":
+        """The pictures of a batch that have rows, and these rows, whose slots count from 0."""
+        origins, facts = batch.origins, batch.pictures.facts
+        numbers, files = np.unique(origins["number"], return_inverse=True)
+        with_rows = np.searchsorted(facts["number"], numbers)
+        rows = {
+            "file": files,
+            "slot": np.arange(len(origins)),
+            "page": origins["page"],
+            "size": np.stack([origins["picture_height"], origins["picture_width"]], 1),
+            "box": np.stack([origins[name] for name in ("left", "top", "width", "height")], 1) if tiled else 0,
+        }
+        names = [batch.pictures.names[position] for position in with_rows.tolist()]
+        return cls.of(names, {name: facts[name][with_rows] for name in FILE_COLUMNS}, rows, tiled)
 
     @classmethod
     def empty(cls, tiled: bool) -> "RowTable":

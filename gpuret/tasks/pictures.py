@@ -1,24 +1,23 @@
 """The pictures that rows were cut from: their names, their sizes on disk, and cards that show them whole."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from gpuret.decode.ranges import ValueRanges
 from gpuret.decode.rules import Box, Range, Rules
-from gpuret.queries import Queries, describe_queries
+from gpuret.queries import Queries
 from gpuret.report.overlays import Overlay
 from gpuret.report.page import Card
-from gpuret.report.thumbnails import ThumbnailSource, View
+from gpuret.report.thumbnails import View
 from gpuret.report.views import RowViews, Shown
 from gpuret.runtime.tensors import as_slice, spans
 from gpuret.snapshot import Snapshot
-from gpuret.sources.archives import MemberReader
 from gpuret.sources.objects import Images
-from gpuret.sources.opening import open_source, reason_for
+from gpuret.sources.opening import Opener, pages_of, reason_for
 from gpuret.store.keys import Keys, picture_names
 from gpuret.store.rows import RowTable
 
@@ -50,7 +49,7 @@ class Pictures:
     """
 
     views: RowViews
-    source: ThumbnailSource
+    ranges: ValueRanges
     starts: np.ndarray
     skipped: dict[str, str] = field(default_factory=dict)
     """Key -> why that query cannot be used, and is not among the P."""
@@ -58,16 +57,16 @@ class Pictures:
     @classmethod
     def of_index(cls, now: Snapshot) -> "Pictures":
         """The pictures of an index, in the order of its rows."""
-        return cls(RowViews(now.table, now.collection.roots), now.shown.source, _page_starts(now.table))
+        return cls(RowViews(now.table, now.collection.roots), now.shown.ranges, _page_starts(now.table))
 
     @classmethod
     def of_queries(
         cls, now: Snapshot, images: Images, value_range: Range | None, **how: Any
     ) -> tuple["Pictures", Queries]:
-        """New pictures, read by an index's rules, and their rows' features. `how` is as for `describe_queries`."""
-        found = describe_queries(images, now.collection, now.engine.resources, value_range, **how)
-        views, source = RowViews(found.table, sources=found.sources), now.shown_queries(found).source
-        return cls(views, source, found.table.first_rows, found.skipped), found
+        """New pictures, read by an index's rules, and their rows' features. `how` is as for `Snapshot.extract`."""
+        found = now.extract(images, value_range, **how)
+        views = RowViews(found.table, sources=found.sources)
+        return cls(views, found.ranges, found.table.first_rows, found.skipped), found
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -80,7 +79,7 @@ class Pictures:
     @property
     def rules(self) -> Rules:
         """The rules by which they were cut."""
-        return self.source.rules
+        return self.ranges.rules
 
     @cached_property
     def of_row(self) -> np.ndarray:
@@ -100,12 +99,12 @@ class Pictures:
     @cached_property
     def shown(self) -> Shown:
         """For each row, the whole page that it was cut from."""
-        return Shown(_PictureKeys(self.table), _PictureViews(self.views), self.source)
+        return Shown(_PictureKeys(self.table), _PictureViews(self.views), self.ranges)
 
     @property
     def shown_rows(self) -> Shown:
         """Each row itself, under its own key."""
-        return Shown(Keys(self.table), self.views, self.source)
+        return Shown(Keys(self.table), self.views, self.ranges)
 
     def as_rows(self) -> "Pictures":
         """The same rows, each counted as a picture of its own."""
@@ -135,8 +134,9 @@ class Pictures:
         if view.source is None:
             return None
         try:
-            with closing(MemberReader()) as members, closing(open_source(view.source, members)) as source:
-                height, width = source.pages(self.rules)[view.page].decode().pixels.shape[-3:-1]
+            with Opener() as opener:
+                page = pages_of(opener.open(view.source)[0], self.rules)[view.page]
+                height, width = page.decode().pixels.shape[-3:-1]
         except Exception as error:
             reason_for(error, view.source)
             return None

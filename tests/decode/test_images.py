@@ -16,12 +16,11 @@ from PIL import Image, ImageOps
 import gpuret
 from gpuret import Index
 from gpuret.decode import pillow as decoding
-from gpuret.decode.ranges import ValueRanges
 from gpuret.decode.rules import Rules
 from gpuret.methods import WITHOUT_WEIGHTS
 from gpuret.methods.base import Extractor
-from gpuret.pipeline.scheduler import Reader
-from gpuret.queries import describe
+from gpuret.pipeline.extract import extract
+from gpuret.pipeline.scheduler import Scheduler
 from gpuret.runtime.device import Resources
 from tests.pictures import assert_close, assert_same_index, texture, textures, write_folder
 
@@ -40,8 +39,8 @@ class Pixels(Extractor):
 
 def levels(path, **rules):
     """The (H, W, 3) gray levels that methods would see."""
-    found = describe(path, Pixels(), Rules(**rules), ValueRanges(), Resources.choose("cpu"))
-    return found.features["pixels"][0].permute(1, 2, 0)
+    found = extract(path, Pixels(), Rules(**rules), Resources.choose("cpu"), strict=True)
+    return next(found).features["pixels"][0].permute(1, 2, 0)
 
 
 def saver(pixels, mode=None, **options):
@@ -281,7 +280,7 @@ def test_bad_files_are_skipped_with_reasons_and_shift_no_key(folder, tmp_path):
 
 
 def test_a_file_that_vanishes_after_listing_is_skipped(folder, monkeypatch):
-    monkeypatch.setattr(Reader, "weigh", lambda *_: (folder / "kind0" / "1.png").unlink())
+    monkeypatch.setattr(Scheduler, "weigh", lambda *_, **__: (folder / "kind0" / "1.png").unlink(missing_ok=True))
     index = Index.build(folder, "weibull")
     assert len(index) == 11 and list(index.skipped.values()) == ["No such file or directory"]
 

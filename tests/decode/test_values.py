@@ -10,6 +10,7 @@ from PIL import Image
 
 import gpuret
 from gpuret import Index, index_into
+from gpuret.store.folder import Folder
 from tests.pictures import assert_close, texture, textures
 
 PICTURES = textures(6, 1)
@@ -48,9 +49,14 @@ LAYOUTS = {
 def test_a_picture_finds_itself_or_is_refused_by_name(indexed, asked, layout, number):
     if {indexed, asked} == {"-1 to 1", "standardised"}:
         pytest.skip("values do not tell two unconventional ranges apart where these overlap")
-    index = Index.build(DEPTHS[indexed](PICTURES.astype(float)), "weibull")
+    pictures, queries = (DEPTHS[name](PICTURES.astype(float)) for name in (indexed, asked))
+    index = Index.build(pictures, "weibull")
+    bits_apart = round(abs(np.log2(float(pictures.max()) / float(queries.max()))))
+    if "f" not in (pictures.dtype.kind, queries.dtype.kind) and bits_apart == 2 and asked != "16 bits":
+        assert len(index.search(queries)) == 6  # two bits more or fewer are a brighter or dimmer scene
+        return
     try:
-        hits = index.search(LAYOUTS[layout](DEPTHS[asked](PICTURES.astype(float))[number]), 1)
+        hits = index.search(LAYOUTS[layout](queries[number]), 1)
     except gpuret.GpuretError as error:
         assert "channels first" in str(error) if layout == "array, channels first" else "--range" in str(error)
         assert layout == "array, channels first" or indexed != asked
@@ -58,7 +64,7 @@ def test_a_picture_finds_itself_or_is_refused_by_name(indexed, asked, layout, nu
         assert hits.keys == [[str(number)]] and hits.distances.item() < 0.05
 
 
-@pytest.mark.parametrize("indexed", ["8 bits", "16 bits", "12 bits", "0 to 1"])
+@pytest.mark.parametrize("indexed", ["8 bits", "16 bits", "0 to 1"])
 @pytest.mark.parametrize("asked", ["8 bits", "16 bits", "0 to 1"])
 def test_dark_pictures_keep_their_scale(indexed, asked):
     dark = PICTURES / 12
@@ -107,7 +113,7 @@ def test_a_dark_file_of_the_index_is_a_good_query(tmp_path):
         (np.float32, 1 / 255, np.finfo(np.float32).min, True),
         (np.float64, 1, 9.96921e36, False),
         (np.int16, 8, -32768, False),
-        (np.uint16, 16, 65535, False),
+        (np.uint16, 16, 65535, True),
         (np.uint16, 16, 0, True),
         (np.uint8, 1, 0, True),
     ],
@@ -206,3 +212,73 @@ def test_an_index_with_a_stated_range_checks_later_pictures_too(tmp_path):
         index_into(tmp_path / "i", twelve)
     assert index_into(tmp_path / "i", twelve, value_range=(0, 4095)).rows == 12
     assert Index.load(tmp_path / "i").pairwise()[:6, 6:].diagonal().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "expected"),
+    [
+        (np.uint16, 0, 200, (0, 255)),
+        (np.uint16, 100, 900, (0, 1023)),
+        (np.uint16, 0, 4000, (0, 4095)),
+        (np.int32, 0, 16000, (0, 16383)),
+        (np.uint16, 0, 20000, (0, 65535)),
+        (np.uint16, 30000, 30500, (30000, 30500)),
+        (np.int16, -1000, 2000, (0, 4095)),
+        (np.int16, -2000, 2000, (-2000, 2000)),
+        (np.float32, 0, 0.9, (0, 1)),
+        (np.float32, 0, 200, (0, 255)),
+        (np.float64, -3, 3, (-3, 3)),
+    ],
+)
+def test_the_range_is_the_one_that_the_rule_names(dtype, low, high, expected):
+    pictures = np.random.default_rng(0).uniform(low, high, (6, 64, 64)).astype(dtype)
+    (found,) = Index.build(pictures, "weibull").ranges.values()
+    assert found == pytest.approx(expected, abs=0.01 * (high - low))
+
+
+@pytest.mark.parametrize("tops", [(900, 4000), (4000, 900), (900, 5000), (5000, 900)])
+def test_two_batches_of_one_camera_index_in_turn_as_they_do_together(tops, tmp_path):
+    batches = [((PICTURES + NOISE).clip(0, 255) * top / 255).astype(np.uint16) for top in tops]
+    folders = [write_tiffs(tmp_path / name, batch) for name, batch in zip("ab", batches)]
+    for folder in folders:
+        index_into(tmp_path / "i", folder, method="weibull")
+    in_turn, together = Index.load(tmp_path / "i"), Index.build(folders, "weibull")
+    assert in_turn.keys == together.keys and in_turn.knn(1).keys == together.knn(1).keys
+    assert in_turn.search(list(np.concatenate(batches)), 1).indices.flatten().tolist() == list(range(12))
+
+
+def saturated():
+    """Twelve 12-bit pictures of one texture, the sixth with a blob at 65535."""
+    pictures = np.stack([texture(1, seed, 128, 128)[..., 0] * np.uint16(12) + np.uint16(seed) for seed in range(12)])
+    pictures[5, 40:88, 40:88] = 65535
+    return pictures
+
+
+def test_a_saturated_blob_is_seen_unless_it_is_named_as_no_data(tmp_path, cli):
+    folder = write_tiffs(tmp_path / "p", saturated())
+    index = Index.build(folder, "weibull")
+    gaps = index.knn(1).distances.flatten()
+    assert index.ranges == {"integer": (0, 4095)} and gaps.argmax() == 5 and gaps[5] > 20 * gaps.median()
+    cli("index", folder, "--method", "weibull", "--no-data", 65535, "-o", tmp_path / "i")
+    filled = Index.load(tmp_path / "i")
+    assert filled.knn(1).distances[5] < gaps[5] / 20 and filled.search(folder / "005.tif", 1).distances.item() < 1e-4
+
+
+@pytest.mark.parametrize(("dtype", "scale", "value"), [(np.uint8, 1, 0), (np.float32, 1 / 255, 0.1)])
+def test_the_no_data_value_may_lie_inside_the_range(dtype, scale, value):
+    clean = (texture(1, 0, 128, 128)[..., 0].clip(40) * scale).astype(dtype)
+    holed = clean.copy()
+    holed[:30, :30] = value
+    seen, filled = (Index.build([clean, holed], "weibull", no_data=one).pairwise()[0, 1] for one in (None, value))
+    assert filled < seen / 4
+
+
+def test_a_stored_index_goes_on_filling_bright_strays(tmp_path):
+    pictures = saturated()
+    Index.build(pictures, "weibull", no_data=65535).save(tmp_path / "i")
+    folder = Folder(tmp_path / "i")
+    manifest = folder.manifest()
+    del manifest.settings["no_data"], manifest.settings["bright_strays"]
+    folder.manifest_path.write_bytes(manifest.encode())
+    hits = Index.load(tmp_path / "i").search(pictures[5], 1)
+    assert hits.indices.item() == 5 and hits.distances.item() < 1e-4

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from unittest import mock
 
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,7 +14,6 @@ import gpuret
 from gpuret import Index, UsageError
 from gpuret.evaluation.lineup import Stopwatch
 from gpuret.methods import WITHOUT_WEIGHTS
-from gpuret.pipeline import read as reading
 from tests.networks import save_tiny_model
 from tests.pictures import texture, textures
 
@@ -36,7 +36,7 @@ def test_scores_and_bytes_are_those_of_separate_indexes(folder, rules, device):
 def test_each_file_is_decoded_once_and_all_methods_see_the_same_ones(folder):
     Image.fromarray(texture(1, 0, 40, 40)).save(folder / "kind1" / "small.png")
     methods = [gpuret.GGD(levels=3), gpuret.GGD(), "wc"]
-    with mock.patch.object(reading, "open_source", side_effect=reading.open_source) as opened:
+    with mock.patch.object(imagecodecs, "png_decode", side_effect=imagecodecs.png_decode) as opened:
         result = gpuret.compare(folder, "folder", methods, workers=0)
     assert list(Counter(call.args[0] for call in opened.call_args_list).values()) == [1] * 13
     assert set(result.entries) == {"ggd levels=(3,)", "ggd levels=(2,)", "wc"}

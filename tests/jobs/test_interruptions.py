@@ -92,7 +92,7 @@ def stopping():
         return write(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("gpuret.jobs.extraction.CHUNK_BYTES", 1)
+        patch.setattr("gpuret.pipeline.stages.BATCH_BYTES", 1)
         patch.setattr("gpuret.jobs.importing.SHARD_BYTES", 64)
         patch.setattr(Folder, "write_shard", write_once)
         yield

@@ -1,6 +1,5 @@
 """Files and sources that have moved keep their rows, and nothing that is only out of reach loses any."""
 
-import io
 import os
 import shutil
 import tarfile
@@ -16,8 +15,8 @@ from PIL import Image
 
 import gpuret
 from gpuret import Index, index_into
-from gpuret.sources.digests import old_digest_of
 from gpuret.store.folder import Folder
+from gpuret.store.format1 import old_digest_of
 from tests.pictures import assert_same_index, assert_same_rows, texture, textures, write_folder
 
 
@@ -176,11 +175,11 @@ def test_a_folder_is_removed_only_by_a_name_that_ends_in_a_slash(folder):
 
 def test_a_moved_file_of_a_format_1_index_leaves_no_old_key(folder, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("gpuret.sources.opening.digest_of", lambda data: old_digest_of(io.BytesIO(data))[0])
+        patch.setattr("gpuret.sources.opening.file_digest", lambda file: (old_digest_of(file)[0], file.seek(0))[0])
         index_into(tmp_path / "i", folder, method="weibull")
     (folder / "kind0" / "0.png").rename(folder / "kind1" / "a.png")
     done = index_into(tmp_path / "i", folder)
-    assert (done.indexed, done.unchanged) == (1, 11)
+    assert (done.moved, done.unchanged) == (1, 11)
     assert_same_rows(Index.load(tmp_path / "i"), Index.build(folder, "weibull"))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import gpuret.jobs.extraction
+import gpuret.pipeline.stages
 import gpuret.runtime.ranks
 from gpuret import Index
 from gpuret.pipeline.parcels import Packer
@@ -24,11 +24,11 @@ PROGRAM = """
 import json, os, signal, sys
 from contextlib import nullcontext
 from pathlib import Path
-import gpuret.cli, gpuret.cli.commands, gpuret.jobs.extraction, gpuret.jobs.outputs
+import gpuret.cli, gpuret.cli.commands, gpuret.pipeline.stages, gpuret.jobs.outputs
 from gpuret.search.scoring import Scorer
 from gpuret.store.folder import Folder
 
-gpuret.jobs.extraction.CHUNK_BYTES = 1
+gpuret.pipeline.stages.BATCH_BYTES = 1
 gpuret.jobs.outputs.CHECKPOINT_SECONDS = gpuret.jobs.outputs.CHECKPOINT_RATIO = -1
 
 def dying(function, calls):

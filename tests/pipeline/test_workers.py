@@ -20,8 +20,8 @@ from PIL import Image
 
 import gpuret
 from gpuret import Index, index_into
-from gpuret.jobs import extraction
 from gpuret.pipeline import pool as workers
+from gpuret.pipeline import scheduler, stages
 from gpuret.sources import objects
 from tests.pictures import assert_close, assert_same_index, texture, textures, write_folder
 
@@ -63,7 +63,7 @@ def test_queries_through_workers_keep_their_order(mixed):
 
 def test_a_piece_larger_than_a_slot_arrives_whole(folder, monkeypatch):
     pool = workers.Pool
-    monkeypatch.setattr(extraction, "Pool", lambda size, slots, slot_bytes, *rest: pool(size, slots, 4096, *rest))
+    monkeypatch.setattr(scheduler, "Pool", lambda size, slots, slot_bytes, *rest: pool(size, slots, 4096, *rest))
     assert_same_index(Index.build(folder, "weibull", workers=1), Index.build(folder, "weibull", workers=0))
 
 
@@ -98,22 +98,24 @@ def test_a_killed_worker_costs_nothing(mixed, tmp_path, monkeypatch):
     """The scan is left out: it is long enough to be in hand at two deaths, and would then be blamed for them."""
     sources = [path for path in sorted(mixed.iterdir()) if path.name != "scan.tif"]
     clean = Index.build(sources, "weibull", tile=40)
-    take, victims = extraction._Stages.take, iter(["", "kill", "", "", "", "kill"] + [""] * 10 + ["kill"])
+    take, victims = stages.Stages.take, iter(["", "kill", "", "", "", "kill"] + [""] * 4 + ["kill"])
 
-    def killing(self, parcel):
+    def killing(self, parcel, at_once):
         if next(victims, None):
             children()[0].kill()
-        take(self, parcel)
+        return take(self, parcel, at_once)
 
-    monkeypatch.setattr(extraction._Stages, "take", killing)
+    monkeypatch.setattr(stages.Stages, "take", killing)
     done = index_into(tmp_path / "i", sources, method="weibull", tile=40, workers=2, memory="8M")
     assert next(victims, None) is None and done.skipped == clean.skipped
     assert_same_index(Index.load(tmp_path / "i"), clean)
 
 
 def test_a_scan_whose_worker_dies_midway_has_each_tile_once(mixed, monkeypatch):
-    clean, take, count = Index.build(mixed / "scan.tif", "weibull", tile=32), extraction._Stages.take, iter(range(999))
-    monkeypatch.setattr(extraction._Stages, "take", lambda *a: (next(count) == 3 and children()[0].kill(), take(*a)))
+    clean, take, count = Index.build(mixed / "scan.tif", "weibull", tile=32), stages.Stages.take, iter(range(999))
+    monkeypatch.setattr(
+        stages.Stages, "take", lambda *a, **k: (next(count) == 3 and children()[0].kill()) or take(*a, **k)
+    )
     assert_same_index(Index.build(mixed / "scan.tif", "weibull", tile=32, workers=1, memory="8M"), clean)
 
 
@@ -233,7 +235,7 @@ def test_threads_add_while_others_search():
 
 @pytest.mark.parametrize("depth", [8, 16])
 def test_a_file_that_there_is_no_memory_to_decode_is_skipped(folder, monkeypatch, depth):
-    from gpuret.decode import png
+    import imagecodecs as png
 
     data, decode = bytearray((folder / "kind0/0.png").read_bytes()), png.png_decode
     data[16:25] = struct.pack(">IIB", 32_000, 32_000, depth)

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from gpuret.runtime.errors import ImageError
 from gpuret.sources.archives import MemberReader, list_archive
+from gpuret.sources.source import File
 
 STACK = np.random.default_rng(0).integers(256, size=(12, 16, 20, 3), dtype=np.uint8)
 PNGS = [imagecodecs.png_encode(picture) for picture in STACK]
@@ -57,11 +58,11 @@ def image_column(files):
 def unpack(path, data, order=1):
     """The archive's contents, and by name what reading each member gives or raises."""
     path.write_bytes(data)
-    contents, found = list_archive(str(path)), {}
+    contents, found = list_archive(File(str(path))), {}
     with closing(MemberReader()) as reader:
-        for name, member in list(zip(contents.names, contents.members, strict=True))[::order]:
+        for name, locator, error in list(zip(contents.names, contents.locators, contents.errors, strict=True))[::order]:
             try:
-                found[name] = member if isinstance(member, ImageError) else reader.read(str(path), member)
+                found[name] = ImageError(error) if error else reader.read(File(str(path)), locator)
             except ImageError as error:
                 found[name] = error
     assert len(found) == len(contents.names)
@@ -89,7 +90,7 @@ ARCHIVES = {name: compress(tar(FILES)) for name, compress in COMPRESSORS.items()
 def test_members_read_in_any_order(name, order, tmp_path):
     contents, found = unpack(tmp_path / name, ARCHIVES[name], order)
     assert found == FILES and contents.names == list(FILES) and not contents.problem and not contents.passed_over
-    assert contents.sequential == (name in COMPRESSORS and name != "a.tar")
+    assert bool(contents.runs) == (name in COMPRESSORS and name != "a.tar")
 
 
 @pytest.mark.parametrize("name", COMPRESSORS)
@@ -170,9 +171,9 @@ def test_zips_from_other_systems(tmp_path):
 
 
 def test_a_missing_archive_is_a_problem_to_list_and_an_error_to_read(tmp_path):
-    assert list_archive(str(tmp_path / "a.tar")).problem == "No such file or directory"
-    with pytest.raises(FileNotFoundError):
-        MemberReader().read(str(tmp_path / "a.tar"), (0, 1))
+    assert list_archive(File(str(tmp_path / "a.tar"))).problem == "No such file or directory"
+    with pytest.raises(ImageError, match="No such file"):
+        MemberReader().read(File(str(tmp_path / "a.tar")), (0, 1))
 
 
 NAMELESS = [{"bytes": data, "path": None} for data in PNGS]
@@ -206,8 +207,8 @@ def test_a_parquet_row_group_is_streamed(tmp_path):
     pq.write_table(table, path, write_batch_size=8, compression="none")
     before, most = pa.total_allocated_bytes(), 0
     with closing(MemberReader()) as reader:
-        for member in list_archive(str(path)).members:
-            assert reader.read(str(path), member).startswith(PNGS[0])
+        for member in list_archive(File(str(path))).locators:
+            assert reader.read(File(str(path)), member).startswith(PNGS[0])
             most = max(most, pa.total_allocated_bytes() - before)
     assert 0 < most < path.stat().st_size / 2
 

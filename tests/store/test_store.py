@@ -284,7 +284,7 @@ def test_a_second_writer_is_told_and_a_reader_sees_a_whole_state(folder, tmp_pat
 
 @pytest.mark.parametrize("method", ["weibull", "signature"])
 def test_a_disk_that_fills_at_any_write_loses_nothing(method, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuret.jobs.extraction.CHUNK_BYTES", 1)
+    monkeypatch.setattr("gpuret.pipeline.stages.BATCH_BYTES", 1)
     clean, fsync = Index.build(folder, method), os.fsync
     for allowed in range(0, 40, 3):
         left = iter(range(allowed))
@@ -304,8 +304,8 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(method, folder, tmp_path, 
 
 
 KILLED_AT_A_SYNC = """
-import os, signal, sys, gpuret.cli, gpuret.jobs.extraction
-gpuret.jobs.extraction.CHUNK_BYTES, left, fsync = 20_000, iter(range(int(sys.argv.pop(1)))), os.fsync
+import os, signal, sys, gpuret.cli, gpuret.pipeline.stages
+gpuret.pipeline.stages.BATCH_BYTES, left, fsync = 20_000, iter(range(int(sys.argv.pop(1)))), os.fsync
 os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL) if next(left, None) is None else fsync(descriptor)
 gpuret.cli.main()
 """

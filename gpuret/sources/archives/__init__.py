@@ -4,18 +4,24 @@ Worker processes run this package: it never imports torch, and imports a kind's 
 """
 
 import errno
-from contextlib import ExitStack
+import io
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
+from msgspec import Struct
 
-from gpuret.runtime.errors import ImageError
+from gpuret.decode.raster import array_raster
+from gpuret.runtime.errors import GpuretError, ImageError
 from gpuret.sources.archives.contents import DAMAGED, JUNK_FOLDERS, Contents, Locator
+from gpuret.sources.source import Content, File
 
-__all__ = ["ARCHIVE_SUFFIXES", "JUNK_FOLDERS", "Contents", "Locator", "MemberReader", "list_archive"]
+if TYPE_CHECKING:
+    from gpuret.sources.opening import Opener
 
-# By the name of the module, which has `list_members(file, contents)` and `Reader(file).read(locator)`.
+__all__ = ["ARCHIVE_SUFFIXES", "JUNK_FOLDERS", "Contents", "Member", "MemberReader", "list_archive"]
+
+# By the name of the module, which has `list_members(file, contents)` and `member_reader(file)`.
 _KINDS = {
     "tar": (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tbz", ".tar.xz", ".txz", ".tar.zst", ".tzst", ".tar.lz4"),
     "zip": (".zip",),
@@ -25,11 +31,42 @@ _KINDS = {
 ARCHIVE_SUFFIXES = tuple(suffix for suffixes in _KINDS.values() for suffix in suffixes)
 
 
-def list_archive(path: str) -> Contents:
+class Member(Struct, frozen=True, gc=False):
+    """The Source of a picture inside an archive."""
+
+    archive: File
+    locator: Locator
+    archive_stamp: int
+
+    @staticmethod
+    def all_of(archive: File, contents: Contents) -> "list[Member | None]":
+        """One for each name in an archive's contents, or None where it has an error."""
+        stamp, errors = contents.stamp, contents.errors
+        return [None if errors[i] else Member(archive, locator, stamp) for i, locator in enumerate(contents.locators)]
+
+    @property
+    def location(self) -> None:
+        return None
+
+    def stamp(self) -> int:
+        return self.archive_stamp
+
+    def open(self, opener: "Opener") -> tuple[Content, int]:
+        found = opener.members.read(self.archive, self.locator)
+        return io.BytesIO(found) if isinstance(found, bytes) else array_raster(np.atleast_3d(found)), self.archive_stamp
+
+
+def reading_order(source: object) -> tuple[str, Locator]:
+    """A sort key that puts each archive's members in turn, since a compressed one cannot be entered in the middle."""
+    return (source.archive.path, source.locator) if isinstance(source, Member) else ("", (0, 0))
+
+
+def list_archive(archive: File) -> Contents:
     """The pictures in an archive. Damage is reported in the result, and never raised."""
-    contents, module = Contents(), _module(path)
+    contents, module = Contents(), _module(archive)
     try:
-        with open(path, "rb") as file:
+        file, contents.stamp = archive.open_file()
+        with file:
             module.list_members(file, contents)
     except Exception as error:  # the libraries report damage with every kind of exception
         contents.problem = str(_explained(error))
@@ -41,37 +78,35 @@ class MemberReader:
     """Reads members, keeping the last archive open. It is for one thread, and must be closed."""
 
     def __init__(self) -> None:
-        self._path: str | None = None
-        self._reader: Any = None
-        self._open_files = ExitStack()
+        self._archive: File | None = None
+        self._file: BinaryIO | None = None
+        self._read: Any = None
 
-    def read(self, path: str, locator: Locator) -> bytes | np.ndarray:
+    def read(self, archive: File, locator: Locator) -> bytes | np.ndarray:
         """A member's encoded bytes, or its pixels (H, W) or (H, W, C) if the archive holds them as they are.
 
-        Raises ImageError if the member is damaged, and OSError if the archive cannot be read at all.
+        Raises ImageError.
         """
         try:
-            if path != self._path:
+            if archive != self._archive:
                 self.close()
-                self._reader = _module(path).Reader(self._open_files.enter_context(open(path, "rb")))  # noqa: SIM115
-                self._path = path
-            return self._reader.read(locator)
-        except ImportError:
-            raise
+                self._file = archive.open_file()[0]
+                self._read, self._archive = _module(archive).member_reader(self._file), archive
+            return self._read(locator)
         except Exception as error:
             if _is_system_error(error):
                 self.close()
-                raise
             raise _explained(error) from None
 
     def close(self) -> None:
         """Close the archive that is open, if any."""
-        self._path = self._reader = None
-        self._open_files.close()
+        if self._file:
+            self._file.close()
+        self._archive = self._file = self._read = None
 
 
-def _module(path: str) -> Any:
-    kind = next((kind for kind, suffixes in _KINDS.items() if path.lower().endswith(suffixes)), "tar")
+def _module(archive: File) -> Any:
+    kind = next((kind for kind, suffixes in _KINDS.items() if archive.path.lower().endswith(suffixes)), "tar")
     return import_module(f"{__name__}.{kind}")
 
 
@@ -81,8 +116,11 @@ def _is_system_error(error: Exception) -> bool:
 
 
 def _explained(error: Exception) -> ImageError:
+    """What an error says of an archive. One that is not the archive's fault is raised again."""
     if isinstance(error, ImageError):
         return error
+    if isinstance(error, ImportError | GpuretError):
+        raise error
     if isinstance(error, OSError) and _is_system_error(error):
         return ImageError(error.strerror)
     first_line = str(error).partition("\n")[0]

@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from gpuret.decode import PICTURE_SUFFIXES, RAW_REFUSAL, RAW_SUFFIXES
-from gpuret.runtime.errors import ImageError
 
 JUNK_FOLDERS = frozenset({"__macosx", "@eadir", "#recycle", "@recycle", "$recycle.bin", "#snapshot", ".@__thumb"})
 """In lower case, the folders in which systems keep thumbnails, deleted files and earlier versions."""
@@ -24,14 +23,16 @@ class Contents:
 
     names: list[str] = field(default_factory=list)
     """Of the pictures, all different. A picture's key is the archive's key, a slash, and this."""
-    members: list[Locator | ImageError] = field(default_factory=list)
-    """For each name, where the picture lies or why it cannot be read."""
+    locators: list[Locator] = field(default_factory=list)
+    errors: list[str | None] = field(default_factory=list)
+    """For each name, where the picture lies, and why it cannot be read."""
+    stamp: int = 0
     problem: str | None = None
     """Why the list may be incomplete."""
     passed_over: Counter[str] = field(default_factory=Counter)
     """The other members, counted by their suffix in lower case, which may be empty."""
-    sequential: bool = False
-    """Whether reaching a member means reading all before it, so that one process should read them all."""
+    runs: list[int] = field(default_factory=list)
+    """Where each run of members starts that one worker should read in order. Empty if any can be read alone."""
 
     def add_file(self, path: str, size: int, locator: Locator, refusal: str | None = None) -> bool:
         """List a member that has a picture's suffix, and return True; count any other unless it is junk."""
@@ -45,7 +46,8 @@ class Contents:
         if not refusal:
             refusal = RAW_REFUSAL if base.endswith(RAW_SUFFIXES) else TOO_LARGE if size > MAX_MEMBER_BYTES else None
         self.names.append(name)
-        self.members.append(ImageError(refusal) if refusal else locator)
+        self.locators.append(locator)
+        self.errors.append(refusal)
         return True
 
     def number_repeats(self) -> None:

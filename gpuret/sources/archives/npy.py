@@ -1,6 +1,7 @@
 """NumPy files that hold a picture or a stack. Nothing is unpickled. A locator is a picture's number and its bytes."""
 
 import math
+from collections.abc import Callable
 from typing import BinaryIO
 
 import numpy as np
@@ -48,30 +49,30 @@ def list_members(file: BinaryIO, contents: Contents) -> None:
         count = layout[0][0]
         size = needed // count
         contents.names = numbered(min(count, stored // size))
-        too_large = ImageError(TOO_LARGE) if size > MAX_MEMBER_BYTES else None
-        contents.members = [too_large or (number, size) for number in range(len(contents.names))]
+        contents.locators = [(number, size) for number in range(len(contents.names))]
+        contents.errors = [TOO_LARGE if size > MAX_MEMBER_BYTES else None] * len(contents.names)
 
 
-class Reader:
-    """Reads the pictures of one stack."""
+def member_reader(file: BinaryIO) -> Callable[[Locator], np.ndarray]:
+    """A function that gives a picture, (H, W) or (H, W, C), in the machine's byte order. True becomes 255."""
+    shape, fortran, dtype = read_header(file)
+    layout = _layout(shape) if dtype.kind in "buif" else None
+    if layout is None:
+        raise ImageError("the file no longer holds pictures")
+    start, (shape, channels_first) = file.tell(), layout
+    # In Fortran order, every picture is spread over the whole file.
+    mapped = np.memmap(file, dtype, "r", start, shape, "F") if fortran else None
 
-    def __init__(self, file: BinaryIO) -> None:
-        shape, fortran, self._dtype = read_header(file)
-        layout = _layout(shape) if self._dtype.kind in "buif" else None
-        if layout is None:
-            raise ImageError("the file no longer holds pictures")
-        self._file, self._start, (self._shape, self._channels_first) = file, file.tell(), layout
-        # In Fortran order, every picture is spread over the whole file.
-        self._mapped = np.memmap(file, self._dtype, "r", self._start, self._shape, "F") if fortran else None
-
-    def read(self, locator: Locator) -> np.ndarray:
-        """A picture, (H, W) or (H, W, C), in the machine's byte order. True and False become 255 and 0."""
+    def read(locator: Locator) -> np.ndarray:
         number, size = locator
-        if self._mapped is not None:
-            pixels = np.array(self._mapped[number], order="C")
+        if mapped is not None:
+            pixels = np.array(mapped[number], order="C")
         else:
-            self._file.seek(self._start + number * size)
-            pixels = np.fromfile(self._file, self._dtype, size // self._dtype.itemsize).reshape(self._shape[1:])
+            file.seek(start + number * size)
+            stored = np.empty(size, np.uint8)
+            pixels = stored[: file.readinto(stored.data)].view(dtype).reshape(shape[1:])  # type: ignore[attr-defined]
         pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels
         pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
-        return np.moveaxis(pixels, 0, -1) if self._channels_first else pixels
+        return np.moveaxis(pixels, 0, -1) if channels_first else pixels
+
+    return read

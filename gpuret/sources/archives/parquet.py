@@ -3,7 +3,7 @@
 A locator is a row group, and a position among the column's values in it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ _USUAL_COLUMNS = ("image", "images", "img", "pixel_values", "jpg", "jpeg")
 _BATCH_ROWS = 8
 _SAMPLE_VALUES = 32
 _LARGE_GROUP_ROWS = 1024
+_LEAST_RUN = 256
 
 
 def list_members(file: BinaryIO, contents: Contents) -> None:
@@ -34,7 +35,8 @@ def list_members(file: BinaryIO, contents: Contents) -> None:
     for other in columns[1:]:
         contents.passed_over[f"column {_field(other)}"] += sum(rows)
     names: list[str | None] = []
-    members: list[Locator | ImageError] = []
+    locators: list[Locator] = []
+    starts = [0]
     for group, count in enumerate(rows):
         if paths:
             found = [value.as_py() for value in _values(table, paths, [group])]
@@ -42,11 +44,15 @@ def list_members(file: BinaryIO, contents: Contents) -> None:
             found = [None] * (sum(1 for _ in _values(table, column, [group])) if column.max_repetition_level else count)
         if len(found) != count and not column.max_repetition_level:
             raise ImageError(f"{DAMAGED}: its counts of rows disagree")
+        if len(names) - starts[-1] >= _LEAST_RUN and found:
+            starts.append(len(names))
         names += found
-        members += [(group, position) for position in range(len(found))]
+        locators += [(group, position) for position in range(len(found))]
     named = [plain_name(name) for name in names if name]
-    contents.names, contents.members = named if len(named) == len(names) else numbered(len(names)), members
-    contents.sequential = max(rows) > _LARGE_GROUP_ROWS
+    contents.names = named if len(named) == len(names) else numbered(len(names))
+    contents.locators, contents.errors = locators, [None] * len(names)
+    # A row is reached through those before it in its group, so a large group goes to one worker.
+    contents.runs = starts if max(rows) > _LARGE_GROUP_ROWS else []
 
 
 def _open(file: BinaryIO) -> Any:
@@ -91,24 +97,22 @@ def _values(table: Any, column: Any, groups: list[int]) -> Iterator[Any]:
         yield from values
 
 
-class Reader:
-    """Reads the pictures of one table, quickly if they are asked for in order."""
+def member_reader(file: BinaryIO) -> Callable[[Locator], bytes]:
+    """A function that gives a picture's encoded bytes, quickly if they are asked for in order."""
+    table = _open(file)
+    column, values, upcoming = _picture_columns(table)[0], iter(list[Any]()), (-1, 0)
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._table = _open(file)
-        self._column = _picture_columns(self._table)[0]
-        self._values: Iterator[Any] = iter(())
-        self._group, self._next = -1, 0
-
-    def read(self, locator: Locator) -> bytes:
-        """A picture's encoded bytes."""
+    def read(locator: Locator) -> bytes:
+        nonlocal values, upcoming
         group, position = locator
-        if group != self._group or position < self._next:
-            self._values, self._group, self._next = _values(self._table, self._column, [group]), group, 0
-        skipped, self._next = position - self._next, position + 1
-        value = next(islice(self._values, skipped, None), None)
+        if group != upcoming[0] or position < upcoming[1]:
+            values, upcoming = _values(table, column, [group]), (group, 0)
+        skipped, upcoming = position - upcoming[1], (group, position + 1)
+        value = next(islice(values, skipped, None), None)
         if value is None:  # also once an error has ended the group's values
             raise ImageError(f"{DAMAGED}: this row cannot be reached")
         if not value.is_valid:
             raise ImageError("the row holds no picture, or only its path; index the files themselves")
         return value.as_py()
+
+    return read

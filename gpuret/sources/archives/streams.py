@@ -6,6 +6,7 @@ import lzma
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 _CHUNK_BYTES = 1 << 16
@@ -33,8 +34,8 @@ def _joined_chunks(new_decompressor: Callable[[], Any], file: BinaryIO) -> Itera
 def _arrow_chunks(codec: str, file: BinaryIO) -> Iterator[bytes]:
     import pyarrow
 
-    # Arrow closes what it reads, so it opens the file for itself.
-    with open(file.name, "rb") as own, pyarrow.CompressedInputStream(own, codec) as stream:
+    kept_open = SimpleNamespace(read=file.read, closed=False, close=lambda: None)  # Arrow closes what it reads
+    with pyarrow.CompressedInputStream(pyarrow.PythonFile(kept_open, "r"), codec) as stream:
         yield from iter(partial(stream.read, _CHUNK_BYTES), b"")
 
 

@@ -1,6 +1,7 @@
 """Tar archives, plain or compressed, such as WebDataset shards. A locator is an offset and a size."""
 
 import tarfile
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from gpuret.runtime.errors import ImageError
@@ -15,7 +16,7 @@ _END_MARKER, _END_OF_FILE, _INVALID = (getattr(tarfile, f"{name}HeaderError") fo
 def list_members(file: BinaryIO, contents: Contents) -> None:
     """List past end markers, as in tars joined by cat, and past damaged headers, which are reported."""
     stream = plain_stream(file)
-    contents.sequential = stream is not file
+    contents.runs = [] if stream is file else [0]
     after_end_marker = False
 
     class Header(tarfile.TarInfo):
@@ -48,17 +49,15 @@ def list_members(file: BinaryIO, contents: Contents) -> None:
         contents.problem = f"{DAMAGED}: it has no end marker"
 
 
-class Reader:
-    """Reads the members of one tar."""
+def member_reader(file: BinaryIO) -> Callable[[Locator], bytes]:
+    """A function that gives the bytes of a tar's member."""
+    stream = plain_stream(file)
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._stream = plain_stream(file)
-
-    def read(self, locator: Locator) -> bytes:
-        """A member's bytes."""
+    def read(locator: Locator) -> bytes:
         offset, size = locator
-        self._stream.seek(offset)
-        data = self._stream.read(size)
-        if len(data) < size:
+        stream.seek(offset)
+        if len(data := stream.read(size)) < size:
             raise ImageError(f"{DAMAGED}: it ends inside this member")
         return data
+
+    return read

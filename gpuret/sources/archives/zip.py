@@ -2,6 +2,7 @@
 
 import stat
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -55,17 +56,16 @@ def _lacks_entries(file: BinaryIO, entries: list[zipfile.ZipInfo]) -> bool:
     return stated not in (0xFFFF, len(entries) & 0xFFFF)
 
 
-class Reader:
-    """Reads the members of one zip."""
+def member_reader(file: BinaryIO) -> Callable[[Locator], bytes]:
+    """A function that gives the bytes of a zip's member, whose checksum it verifies."""
+    archive = zipfile.ZipFile(file)
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._archive = zipfile.ZipFile(file)
-
-    def read(self, locator: Locator) -> bytes:
-        """A member's bytes, whose checksum has been verified."""
+    def read(locator: Locator) -> bytes:
         number, size = locator
         try:
-            with self._archive.open(self._archive.infolist()[number]) as member:
+            with archive.open(archive.infolist()[number]) as member:
                 return member.read(size + 1)
         except NotImplementedError:
             raise ImageError("compressed in a way that Python cannot read, such as Deflate64; unpack it") from None
+
+    return read

@@ -35,6 +35,7 @@ def duplicates(
     workers: int | None = None,
     strict: bool = False,
     value_range: Range | None = None,
+    no_data: float | None = None,
     bands: Sequence[int] | None = None,
     max_pixels: int = Rules.max_pixels,
 ) -> Duplicates:
@@ -45,7 +46,9 @@ def duplicates(
     Raises GpuretError if there are no pictures, and with `strict` ImageError for one that cannot be used.
     """
     require(level in get_args(Level), f"level={level!r} must be identical, copy or similar")
-    rules = Rules(value_range=value_range, bands=None if bands is None else tuple(bands), max_pixels=max_pixels)
+    rules = Rules(
+        value_range=value_range, no_data=no_data, bands=None if bands is None else tuple(bands), max_pixels=max_pixels
+    )
     resources = Resources.choose(device, memory)
     with closing(PictureSet(rules, resources, workers, with_thumbnails=level != "identical")) as pictures:
         pictures.read(images, against, strict)
