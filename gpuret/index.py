@@ -32,6 +32,8 @@ from gpuret.search.engine import Engine, Request, Result
 from gpuret.search.matrix import blocks, matrix
 from gpuret.snapshot import Snapshot
 from gpuret.sources.objects import Images
+from gpuret.sources.patterns import Globs
+from gpuret.sources.urls import is_url
 from gpuret.sources.vectors import Matrix
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder, check_outside_indexes
@@ -64,6 +66,8 @@ class Index:
         method: str | Method = "copula",
         *,
         keys: Sequence[str] | None = None,
+        include: Globs = None,
+        exclude: Globs = None,
         tile: int | None = None,
         stride: int | None = None,
         gray: bool = False,
@@ -82,8 +86,9 @@ class Index:
     ) -> "Index":
         """Index images in memory.
 
-        `images` are paths, folders, archives, PIL images, encoded bytes, arrays (H, W) or (H, W, C), tensors
+        `images` are paths, URLs, folders, archives, PIL images, encoded bytes, arrays (H, W) or (H, W, C), tensors
         (C, H, W), batches of either, or any iterable of these, such as a Dataset or DataLoader. `keys` names them.
+        `include` and `exclude` are patterns such as "*_mask.png" that choose among files and members of archives.
         `method` is a name or an object, and `options` are its own. The keywords from `tile` to `max_pixels` are
         the picture rules of docs/inputs.md. `memory` is the working memory, such as "2G", and `workers` the
         number of decoding processes.
@@ -104,7 +109,10 @@ class Index:
         resources = Resources.choose(device, memory)
         require(not isinstance(settings.method, Vectors), "vectors are indexed by Index.from_vectors, not by build")
         index = cls(Collection(settings.pinned()), resources)
-        if not len(index.add(images, keys=keys, strict=strict, workers=workers, value_range=value_range)):
+        index.add(
+            images, keys=keys, include=include, exclude=exclude, strict=strict, workers=workers, value_range=value_range
+        )
+        if not len(index):
             raise nothing_indexable(index.skipped)
         index.snapshot()
         return index
@@ -255,6 +263,8 @@ class Index:
         images: Images,
         *,
         keys: Sequence[str] | None = None,
+        include: Globs = None,
+        exclude: Globs = None,
         strict: bool = False,
         workers: int | None = None,
         value_range: Range | None = None,
@@ -270,7 +280,15 @@ class Index:
                 add_vectors(collection, Matrix.read(images, self.method.dims), keys)
             else:
                 add_pictures(
-                    collection, self._resources, images, keys, strict=strict, workers=workers, value_range=value_range
+                    collection,
+                    self._resources,
+                    images,
+                    keys,
+                    include=include,
+                    exclude=exclude,
+                    strict=strict,
+                    workers=workers,
+                    value_range=value_range,
                 )
         return self
 
@@ -333,7 +351,11 @@ class Index:
         """
         request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
         for query in queries if isinstance(queries, list | tuple) else [queries]:
-            if isinstance(query, str) and not os.path.lexists(query) and now.keys.find([query])[0] >= 0:
+            if (
+                isinstance(query, str)
+                and not (is_url(query) or os.path.lexists(query))
+                and now.keys.find([query])[0] >= 0
+            ):
                 raise UsageError(f"{query} is a key and not a file; search for it with --key, or search_keys")
         found = now.extract(queries, value_range, box=box, workers=workers, strict=strict)
         with true_float32():

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from gpuret.cli.parser import make_parser
 from gpuret.cli.printing import visible
-from gpuret.runtime.errors import GpuretError, UsageError, is_out_of_memory
+from gpuret.runtime.errors import GpuretError, UsageError, is_out_of_memory, without_secrets
 
 _NO_MEMORY = (
     "out of memory, or of threads; raise the limit, or lower --memory, --workers, -k or --max-side, "
@@ -24,7 +24,7 @@ class _Visible(logging.Formatter):
 
 
 def _fail(message: object, status: int) -> int:
-    print("gpuret:", visible(message), file=sys.stderr)
+    print("gpuret:", visible(without_secrets(str(message))), file=sys.stderr)
     return status
 
 

@@ -31,6 +31,7 @@ from gpuret.runtime.errors import GpuretError, StoreError, require
 from gpuret.runtime.progress import log, size_text
 from gpuret.runtime.ranks import launched_team
 from gpuret.search.matrix import matrix
+from gpuret.sources.storage import open_file
 from gpuret.store.folder import Folder
 
 
@@ -69,7 +70,8 @@ def _settings(args: Namespace) -> dict[str, Any]:
     values = {}
     if path := getattr(args, "params", None):
         try:
-            tuned = json.loads(Path(path).read_bytes())
+            with open_file(path) as file:
+                tuned = json.load(file)
             values = {"method": tuned["method"], **tuned["options"]}
         except (ValueError, KeyError, TypeError) as error:
             raise GpuretError(f"{path} is not a file from gpuret tune ({error!r})") from None
@@ -88,6 +90,10 @@ def _reading(args: Namespace) -> dict[str, Any]:
     return {"value_range": args.value_range, "workers": args.workers}
 
 
+def _patterns(args: Namespace) -> dict[str, Any]:
+    return {"include": args.include, "exclude": args.exclude}
+
+
 def _load_two(args: Namespace) -> tuple[Index, Index]:
     """The index of the rows and that of the columns, which is the same one unless another is named."""
     rows = _load(args)
@@ -98,7 +104,7 @@ def _load_two(args: Namespace) -> tuple[Index, Index]:
 def index(args: Namespace) -> None:
     began = time.monotonic()
     with launched_team() as team:
-        options = {"strict": args.strict, "prune": args.prune, "workers": args.workers}
+        options = {"strict": args.strict, "prune": args.prune, "workers": args.workers, **_patterns(args)}
         if done := index_into(args.output, args.sources, team=team, **options, **_settings(args), **_resources(args)):
             log.info("%s: %s; %.1f s", args.output, _summary_text(done, args), time.monotonic() - began)
 
@@ -200,7 +206,14 @@ def knn(args: Namespace) -> None:
 
 
 def duplicates(args: Namespace) -> None:
-    how = {"level": args.level, "strict": args.strict, "bands": args.bands, "no_data": args.no_data, **_reading(args)}
+    how = {
+        "level": args.level,
+        "strict": args.strict,
+        "bands": args.bands,
+        "no_data": args.no_data,
+        **_reading(args),
+        **_patterns(args),
+    }
     how |= {} if args.max_pixels is None else {"max_pixels": args.max_pixels}
     _finish(args, result := gpuret.duplicates(args.sources, args.against, **how, **_resources(args)))
     if args.drop_list:
@@ -239,7 +252,13 @@ def compare(args: Namespace) -> None:
         require(name in options, f"--set {setting} must start with one of the methods compared, as in signature.dims")
         options[name][option] = value
     methods = [make_method(name, options[name.replace("-", "_")]) for name in names]
-    how = {"leave_out": args.leave_out, "strict": args.strict, "workers": args.workers, **_rules(args)}
+    how = {
+        "leave_out": args.leave_out,
+        "strict": args.strict,
+        "workers": args.workers,
+        **_rules(args),
+        **_patterns(args),
+    }
     how |= {} if args.queries is None else {"queries": args.queries}
     _finish(args, result := gpuret.compare(args.sources, args.labels, methods, **how, **_resources(args)))
     if args.plot:
@@ -289,7 +308,7 @@ def export(args: Namespace) -> None:
 def tune(args: Namespace) -> None:
     from gpuret.evaluation import tuning
 
-    effort = {"generations": args.generations, "held_out": args.held_out, "workers": args.workers}
+    effort = {"generations": args.generations, "held_out": args.held_out, "workers": args.workers, **_patterns(args)}
     result = tuning.tune(args.sources, labels=args.labels, **effort, **_settings(args), **_resources(args))
     with output_file(args.output, text=True, overwrite=args.overwrite) as file:
         json.dump(result.as_dict(), file, indent=1)

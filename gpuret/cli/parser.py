@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from gpuret import __version__
 from gpuret.runtime.errors import UsageError
 
-_SOURCES = "folders, images, archives, or .txt or .csv lists of paths"
+_SOURCES = "folders, images, archives, or lists of them, as paths or URLs"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -100,9 +100,21 @@ def _query_rules(parser: argparse.ArgumentParser) -> None:
     _workers(parser)
 
 
-def _sources(parser: argparse.ArgumentParser, methods: str, required: bool = False) -> None:
+def _source_paths(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help=_SOURCES)
+    add(
+        "--include",
+        action="append",
+        metavar="GLOB",
+        help="take only files that match, such as '*.tif'; may be repeated",
+    )
+    add("--exclude", action="append", metavar="GLOB", help="leave out files and folders that match; may be repeated")
+
+
+def _sources(parser: argparse.ArgumentParser, methods: str, required: bool = False) -> None:
+    add = parser.add_argument
+    _source_paths(parser)
     add("--method", metavar="NAME", required=required, help=methods)
     add("--set", type=_option, action="append", default=[], metavar="OPTION=VALUE", help="an option of the method")
     _workers(parser)
@@ -157,7 +169,7 @@ def _task_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     sub = command(
         "duplicates", "find the copies that are safe to drop, and the pictures that are only similar", index=False
     )
-    sub.add_argument("sources", nargs="+", metavar="SOURCE", help=_SOURCES)
+    _source_paths(sub)
     sub.add_argument("--against", nargs="+", action="extend", metavar="SOURCE", help="find only what is like these")
     what = "the loosest to look for; only identical files and copies are dropped (similar)"
     sub.add_argument("--level", choices=["identical", "copy", "similar"], default="similar", help=what)
@@ -268,7 +280,7 @@ def make_parser() -> argparse.ArgumentParser:
     _task_outputs(sub)
 
     sub = command("compare", "score several methods on labelled pictures, with their time and bytes", index=False)
-    sub.add_argument("sources", nargs="+", metavar="SOURCE", help=_SOURCES)
+    _source_paths(sub)
     _labels(sub)
     sub.add_argument("--methods", metavar="A,B", help="by default all that need no pretrained network")
     what = "an option of one method"

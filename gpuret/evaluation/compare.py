@@ -23,6 +23,7 @@ from gpuret.runtime.errors import check_count, require
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.tensors import Features, row_bytes
 from gpuret.sources.objects import Images
+from gpuret.sources.patterns import Globs
 from gpuret.store.collection import Collection
 from gpuret.store.rows import Change, RowTable
 from gpuret.store.settings import Settings, given_values
@@ -58,6 +59,8 @@ def compare(
     queries: int = QUERIES,
     leave_out: bool = False,
     keys: Sequence[str] | None = None,
+    include: Globs = None,
+    exclude: Globs = None,
     strict: bool = False,
     device: DeviceLike = "auto",
     memory: int | str | None = None,
@@ -83,7 +86,17 @@ def compare(
     lineup = Lineup(tuple(one.method for one in settings))
     lineup.warm_up(resources.device, picture_rules.gray)
     read = Collection(Settings(lineup, picture_rules))
-    add_pictures(read, resources, images, keys, strict=strict, workers=workers, value_range=rules.get("value_range"))
+    add_pictures(
+        read,
+        resources,
+        images,
+        keys,
+        include=include,
+        exclude=exclude,
+        strict=strict,
+        workers=workers,
+        value_range=rules.get("value_range"),
+    )
     if not len(read.table):
         raise nothing_indexable(read.skipped_paths())
     batches, skipped, entries = list(read.batches()), read.skipped_paths(), {}

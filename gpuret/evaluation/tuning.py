@@ -30,6 +30,7 @@ from gpuret.runtime.progress import log, progress
 from gpuret.runtime.tensors import Features, allocate, take
 from gpuret.sources.listing import Listing
 from gpuret.sources.objects import Images
+from gpuret.sources.patterns import Globs
 from gpuret.store.keys import Keys
 from gpuret.store.rows import RowTable
 from gpuret.store.settings import Settings, given_values
@@ -203,6 +204,8 @@ def tune(
     labels: Any,
     method: str | Method = "gwc",
     *,
+    include: Globs = None,
+    exclude: Globs = None,
     held_out: Images = None,
     held_out_labels: Any = None,
     generations: int = 150,
@@ -229,7 +232,7 @@ def tune(
     limit = min(MAX_ROWS, max(32, resources.memory // (3 * row_bytes)))
 
     def labelled(source: Images, classes: Any) -> tuple[Index, list[Any]]:
-        index = Index.build(source, start, workers=workers, **options)
+        index = Index.build(source, start, include=include, exclude=exclude, workers=workers, **options)
         found = (
             labels_for(index, classes) if isinstance(classes, str | PathLike) else list(np.asarray(classes).tolist())
         )

@@ -7,10 +7,13 @@ from functools import cache
 
 import numpy as np
 
+from gpuret.decode import PICTURE_SUFFIXES
 from gpuret.jobs.selection import Selection
 from gpuret.runtime.progress import log
+from gpuret.sources.archives import ARCHIVE_SUFFIXES, JUNK_FOLDERS
 from gpuret.sources.lister import Lister
 from gpuret.sources.roots import folders_above
+from gpuret.sources.urls import is_url
 from gpuret.store.format1 import PLACES_IN_AN_EPOCH
 
 _FEW_FOLDERS = 64
@@ -68,7 +71,7 @@ class Absence:
     def mount_points(self) -> list[str]:
         """The paths of the folders with pictures in or below them that are mount points."""
         paths = filter(None, map(self._lister.roots.locate, self._holders))
-        return sorted(os.path.normpath(path) for path in paths if os.path.ismount(path))
+        return sorted(os.path.normpath(path) for path in paths if not is_url(path) and os.path.ismount(path))
 
     def _is_gone(self, name: str) -> bool:
         return self._lister.speaks_for(name, self._scopes) and self.is_deleted(name)
@@ -77,20 +80,31 @@ class Absence:
         """Whether a file that the job did not list is known not to exist."""
         if not self._is_reachable(posixpath.dirname(name)) or not self._empty_scopes.isdisjoint(folders_above(name)):
             return False
-        if not self._lister.survey.whole_archives.isdisjoint(folders_above(name)):
+        survey, above, path = self._lister.survey, list(folders_above(name)), self._lister.roots.locate(name) or "."
+        if self._lister.admits(name) and not survey.whole_archives.isdisjoint(above):
             return True
+        if is_url(path):  # only the store's own word counts
+            was_covered = not survey.walked.isdisjoint(above) and survey.unlisted.isdisjoint([name, *above])
+            return name in self._selection.missing or (was_covered and self._would_be_listed(name))
         try:
-            os.lstat(self._lister.roots.locate(name) or ".")
+            os.lstat(path)
         except FileNotFoundError:
             return True
         except OSError:
             pass
         return False
 
+    def _would_be_listed(self, name: str) -> bool:
+        """Whether the listing of its remote folder would have had a file. Others got into the index by their URLs."""
+        parts = (self._lister.roots.split(name) or ("", name))[1].lower().split("/")
+        is_visible = not any(part.startswith(".") or part in JUNK_FOLDERS for part in parts)
+        has_suffix = parts[-1].endswith(PICTURE_SUFFIXES) or any(part.endswith(ARCHIVE_SUFFIXES) for part in parts)
+        return is_visible and has_suffix and self._lister.admits(name) and name not in self._selection.unanswered
+
     def _reachable(self, folder: str) -> bool:
         """False if the folder lies behind a link whose target is missing or empty, or on a share that has gone."""
         path = self._lister.roots.locate(folder) if folder else None
-        if path is None:
+        if path is None or is_url(path):
             return True
         if not self._is_reachable(posixpath.dirname(folder)):
             return False

@@ -25,6 +25,7 @@ from gpuret.sources.digests import ABSENT
 from gpuret.sources.lister import Lister
 from gpuret.sources.listing import Listing
 from gpuret.sources.objects import Images
+from gpuret.sources.patterns import Globs, Patterns
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder
 from gpuret.store.manifest import Manifest
@@ -54,6 +55,8 @@ class Adding:
         resources: Resources,
         keys: Sequence[str] | None = None,
         *,
+        include: Globs = None,
+        exclude: Globs = None,
         strict: bool = False,
         workers: int | None = None,
         value_range: Range | None = None,
@@ -63,8 +66,9 @@ class Adding:
         with closing(Scheduler(settings.method, resources, workers)) as scheduler:
             fingerprints = Fingerprinter([self._table], scheduler)
             self.lister.reattach = Reattacher(collection, fingerprints)
+            self.lister.has_archive = self.selection.has_archive
             lister = self.lister if keys is None else Lister()  # files that are given keys belong to no source
-            lister.naming = self.selection.naming(keys)
+            lister.naming, lister.patterns = self.selection.naming(keys), Patterns(include, exclude)
             batches = extract(
                 images,
                 settings.method,

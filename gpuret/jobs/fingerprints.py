@@ -26,7 +26,7 @@ FINGERPRINT = np.dtype([(name, np.int64) for name in ("stamp", "digest", "old_di
 COVERED = -1
 """Format 1's digest covers all of this file, so its stamp need not agree."""
 _UNREAD = (0, 0, 0, 0)
-_FILES_IN_A_LOT = 64
+_FILES_IN_A_LOT = 128
 
 
 def has_digests(found: np.ndarray, digests: np.ndarray) -> np.ndarray:
@@ -65,6 +65,7 @@ class Fingerprinter:
 def _read(sources: list[Source], with_old: bool) -> list[tuple[int, ...]]:
     found: list[tuple[int, ...]] = [_UNREAD] * len(sources)
     with Opener() as opener:
+        opener.expect(sources)
         for position, source in enumerate(sources):
             with suppress(ImageError, OSError):
                 content, stamp = opener.open(source)

@@ -16,6 +16,7 @@ from gpuret.runtime.files import PathLike
 from gpuret.runtime.progress import log
 from gpuret.runtime.ranks import Team
 from gpuret.sources.objects import Images
+from gpuret.sources.patterns import Globs
 from gpuret.store.collection import Collection
 from gpuret.store.folder import Folder, check_outside_indexes
 from gpuret.store.rows import Change, RowTable
@@ -48,7 +49,7 @@ class Summary:
 def nothing_indexable(skipped: dict[str, str]) -> GpuretError:
     """The error for a job that ends without any row."""
     if not skipped:
-        return GpuretError("found no pictures; give folders, image files, archives or a list of paths")
+        return GpuretError("found no pictures; give folders, files, archives or a list, and check any pattern")
     name, reason = next(iter(skipped.items()))
     return GpuretError(f"none of the {len(skipped)} pictures can be indexed; {name}: {reason}")
 
@@ -59,6 +60,8 @@ def index_into(
     *,
     method: str | Method | None = None,
     keys: Sequence[str] | None = None,
+    include: Globs = None,
+    exclude: Globs = None,
     strict: bool = False,
     prune: bool = False,
     device: DeviceLike = "auto",
@@ -77,7 +80,16 @@ def index_into(
     values = given_values(settings | {"method": method})
     with stored_job(folder, lambda stored: _settings_for(stored, values), team) as collection:
         table, job = collection.table, Adding(collection, folder, team)
-        job.run(sources, resources, keys, strict=strict, workers=workers, value_range=values.get("value_range"))
+        job.run(
+            sources,
+            resources,
+            keys,
+            include=include,
+            exclude=exclude,
+            strict=strict,
+            workers=workers,
+            value_range=values.get("value_range"),
+        )
         team.wait()
         if not team.is_first:
             return None

@@ -14,6 +14,7 @@ from gpuret.runtime.tensors import take
 from gpuret.sources.digests import WHOLE
 from gpuret.sources.opening import source_at
 from gpuret.sources.roots import ANY_KEY
+from gpuret.sources.urls import is_url
 from gpuret.store.collection import Collection
 from gpuret.store.names import Names
 from gpuret.store.rows import Change, RowTable
@@ -71,7 +72,7 @@ def _are_one_file(
     # A digest from format 1 covers only the start of a file, so its time must agree too, or the file itself.
     if digests[0] == digests[1] and stamps[0] == stamps[1] != 0:
         return True
-    sources = [source for path in paths if path and (source := source_at(path))]
+    sources = [source for path in paths if path and not is_url(path) and (source := source_at(path))]
     found = [{digest, old_digest} for _, digest, old_digest, _ in fingerprints(sources).tolist()]
     return (
         bool(found)
@@ -88,6 +89,8 @@ def _unite(into: Collection, other: Collection, label: str) -> bool:
     ours, theirs = into.roots.places[label], other.roots.places[label]
     if label == ANY_KEY or ours == theirs:
         return True
+    if is_url(ours) or is_url(theirs):
+        return False
     if os.path.isdir(theirs):
         is_one = not os.path.isdir(ours) and holds_source(theirs, into.table, label, Fingerprinter([into.table]))
         if is_one:

@@ -15,6 +15,7 @@ from gpuret.runtime.progress import log
 from gpuret.sources.digests import ABSENT, WHOLE
 from gpuret.sources.listing import Listing
 from gpuret.sources.opening import source_at, stamps_of
+from gpuret.sources.urls import is_url
 from gpuret.store.collection import Collection
 from gpuret.store.names import Names
 from gpuret.store.rows import Change, RowTable
@@ -65,6 +66,8 @@ class Reattacher:
         """Some evenly spread files of each source that is not where it was."""
         lost = {}
         for label, place in self._roots.places.items():
+            if is_url(place):  # only the sources that a job names are fetched
+                continue
             files = _files_of(self._table, label)
             sample = files[:: max(1, len(files) // _SAMPLE)]
             if len(sample) and not any(map(source_at, _paths(place, self._table, label, sample))):

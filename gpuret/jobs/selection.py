@@ -3,14 +3,20 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
 from gpuret.runtime.errors import UsageError
+from gpuret.sources.digests import ABSENT, COUNTS, counted_stamp
+from gpuret.sources.folders import Archive
 from gpuret.sources.lister import Lister
 from gpuret.sources.listing import Listing
 from gpuret.sources.naming import Naming
 from gpuret.sources.opening import Opener, content_digest, stamps_of
+from gpuret.sources.remote import RemoteFile
+from gpuret.sources.roots import folders_above
+from gpuret.sources.urls import is_url
 from gpuret.store.collection import Collection
 from gpuret.store.folder import DamageError, Folder
 from gpuret.store.manifest import shard_finder
@@ -36,6 +42,9 @@ class Selection:
         self.listed = self.unchanged = self.moved = 0
         self.unlisted = set(collection.manifest.unfinished_sources)
         """What stopped jobs named, less the pictures that this one has listed."""
+        self.missing: set[str] = set()
+        self.unanswered: set[str] = set()
+        """Names of listed files of the index that a remote store says are not there, and that have no stamp now."""
         self.mended: list[str] = []
         """Names of skipped files that turn out to be indexed as they are."""
 
@@ -76,6 +85,9 @@ class Selection:
                 )
         else:
             stamps = stamps_of([listing.sources[position] for position in known.tolist()])
+            self.missing.update(listing.names[position] for position in known[stamps == ABSENT].tolist())
+            self.unanswered.update(listing.names[position] for position in known[stamps == 0].tolist())
+            stamps[stamps == ABSENT] = 0
             absent = set(known[stamps == 0].tolist())
             self._note_folders(name for i, name in enumerate(listing.names) if i not in absent)
         self.is_seen[files[stamps != 0]] = True
@@ -85,6 +97,25 @@ class Selection:
         self.unchanged += len(current)
         self.mended += [name for i in (current.tolist() if skipped else ()) if (name := listing.names[i]) in skipped]
         return listing[np.delete(np.arange(len(listing)), current).tolist()] if len(current) else listing
+
+    def has_archive(self, archive: Archive) -> bool:
+        """Whether the index has every member of a remote archive as it is now. If so, they count as seen."""
+        if not (isinstance(archive.file, RemoteFile) and len(self.table)):
+            return False
+        stamps, first = self.table.files["stamp"], counted_stamp(archive.file.stamp(), 0)
+        files = self._by_stamp[slice(*np.searchsorted(stamps, [first, first + COUNTS], sorter=self._by_stamp))]
+        files = self.table.names.below(archive.name, files)
+        if not (len(files) and (stamps[files] == first + len(files)).all() and self.are_whole(files).all()):
+            return False
+        names = self.table.names.strings(files)
+        self.is_seen[files], self.listed, self.unchanged = True, self.listed + len(files), self.unchanged + len(files)
+        self.mended += self.skipped.keys() & names
+        self._note_folders(names)
+        return True
+
+    @cached_property
+    def _by_stamp(self) -> np.ndarray:
+        return np.argsort(self.table.files["stamp"])
 
     def _note_folders(self, names: Iterable[str]) -> None:
         self.folders_with_pictures.update(name.rpartition("/")[0] for name in names)
@@ -117,6 +148,8 @@ class Selection:
 
 def _is_listed_or_absent(lister: Lister, name: str) -> bool:
     path = lister.roots.locate(name) or ""
+    if is_url(path):
+        return lister.survey.unlisted.isdisjoint(folders_above(name))
     return name in lister.survey.whole_archives or os.path.isdir(path) or not os.path.lexists(path)
 
 
@@ -124,6 +157,7 @@ def _object_digests(listing: Listing) -> list[int]:
     """Of pictures in memory, or 0 where one cannot be read."""
     digests = [0] * len(listing)
     with Opener() as opener:
+        opener.expect(listing.sources if isinstance(listing.sources, list) else ())
         for position, source in enumerate(listing.sources):
             with suppress(OSError, ValueError):
                 digests[position] = content_digest(opener.open(source)[0]) if source else 0

@@ -126,7 +126,7 @@ def _unfinished_places(collection: Collection) -> list[str]:
     roots, groups = collection.roots, dict[str, list[str]]()
     for name in collection.manifest.unfinished_sources:
         label, _ = roots.split(name) or (ANY_KEY, name)
-        place = f"key {name}" if label == ANY_KEY else os.path.normpath(roots.locate(name) or name)
+        place = f"key {name}" if label == ANY_KEY else (roots.locate(name) or name).rstrip("/")
         groups.setdefault(place if label == ANY_KEY or os.path.isdir(place) else label, []).append(place)
     return [places[0] + " and others" * (len(places) > 1) for places in groups.values()]
 

@@ -75,6 +75,7 @@ def take_inventories(
     """For each source and the digest that it had, its inventory. None if it has changed or cannot be read."""
     found: list[Inventory | None] = []
     with Opener() as opener:
+        opener.expect(source for source, _ in sources)
         for source, digest in sources:
             try:
                 content, stamp = opener.open(source)

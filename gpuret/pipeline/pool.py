@@ -100,7 +100,8 @@ class _Worker:
                 )
             stack.callback(self.process.wait)
             stack.callback(self.process.kill)
-            self.send(Setup(*shared, pool.slots, pool.slot_bytes, number, pool.size, pool.decoding_share))
+            storage = getattr(sys.modules.get("fsspec.config"), "conf", {})
+            self.send(Setup(*shared, pool.slots, pool.slot_bytes, number, pool.size, pool.decoding_share, storage))
             for slot in range(pool.slots):
                 self.release(slot)
             stack.enter_context(pool.pin(self.ring))

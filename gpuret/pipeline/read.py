@@ -91,6 +91,7 @@ def read_run(run: Listing, plan: ReadPlan, host: Host, enough_pixels: float = ma
         finished = Listing(run.names[part], [None] * len(errors[part]), errors[part], facts[part])
         return Parcel(pieces, finished, is_last, count)
 
+    host.opener.expect(run.sources if isinstance(run.sources, list) else ())
     # The pictures of one array are read `count` at a time.
     array = run.sources.pixels if isinstance(run.sources, ArraySources) and not plan.first_look else None
     count = most = 1 if array is None else max(1, plan.parcel_pixels // _pixels_each(array.shape, plan.rules))
@@ -123,6 +124,7 @@ def read_run(run: Listing, plan: ReadPlan, host: Host, enough_pixels: float = ma
         done += count
         count = min(2 * count, most)
     host.opener.release()
+    host.opener.expect(())
     yield parcel(is_last=True)
 
 
@@ -130,6 +132,7 @@ def extents(sources: Sequence[Source], ranges: ValueRanges) -> list[Extent | Non
     """Each source's brightest among its first, middle and last page. None if it is not deep, or cannot be read."""
     found: list[Extent | None] = []
     with Opener() as opener:
+        opener.expect(sources, headers_only=True)
         for source in sources:
             try:
                 pages = pages_of(opener.open(source)[0], ranges.rules)

@@ -18,8 +18,9 @@ from gpuret.pipeline.pool import Crash, Order, Pool
 from gpuret.pipeline.read import Host, ReadPlan, read_run
 from gpuret.runtime.device import Resources
 from gpuret.runtime.errors import require
-from gpuret.sources.archives import Contents, list_archive
+from gpuret.sources.archives import ARCHIVE_SUFFIXES, Contents, list_archive
 from gpuret.sources.listing import Listing
+from gpuret.sources.remote import RemoteFile
 from gpuret.sources.source import File
 
 BYTES_PER_PIXEL = 128  # for the temporaries of a pass through the extractor
@@ -29,6 +30,7 @@ SLOT_BYTES = 16 << 20  # holds the largest 8-bit piece unless max_area is raised
 MAX_WORKERS = 256
 SMALL_JOB_BYTES = 24 << 20  # decoding this much takes about as long as starting a worker
 _FILE_OVERHEAD_BYTES = 8 << 10
+_REQUEST_BYTES = 64 << 10  # a request takes about as long as decoding this much
 _PARCELS_IN_A_RUN = 4
 _LONGEST_RUN = 2048
 CRASHED = "it crashed the decoder twice"
@@ -86,6 +88,9 @@ class Scheduler:
             if isinstance(source, File):
                 with suppress(OSError):
                     left -= os.stat(source.path).st_size
+            elif isinstance(source, RemoteFile):
+                is_archive = source.path.lower().endswith(ARCHIVE_SUFFIXES)
+                left -= _REQUEST_BYTES + (source.size if source.size >= 0 else SMALL_JOB_BYTES * is_archive)
             if left < 0:
                 self._pool = Pool(*self._pool_layout, self.uploader.pinned)
                 return
@@ -116,17 +121,16 @@ class Scheduler:
                 self._collect(wait=True)
             yield started.popleft() if started[0].is_done else None
 
-    def list_archives(self, archives: Iterable[File]) -> Iterator[Contents | None]:
+    def list_archives(self, archives: Iterable[File | RemoteFile]) -> Iterator[Contents | None]:
         """The contents of each in turn, and None now and then as in `calls`."""
 
-        def arguments() -> Iterator[tuple[File]]:
+        def arguments() -> Iterator[tuple[File | RemoteFile]]:
             for archive in archives:
                 self.weigh([archive])
                 yield (archive,)
 
-        return (
-            order and (order.result or Contents(problem=CRASHED)) for order in self.calls(list_archive, arguments())
-        )
+        for order in self.calls(list_archive, arguments()):
+            yield order.result or Contents(problem=CRASHED) if order else None
 
     def parcels(self, listings: Iterable[Listing], plan: ReadPlan, list_ahead: bool) -> Iterator[Parcel]:
         """Read all pictures, numbering them in the order listed. Each parcel must be released soon.

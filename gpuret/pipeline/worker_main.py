@@ -15,6 +15,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -42,6 +43,8 @@ class Setup:
     workers: int
     decoding_share: int
     """The bytes of decoded picture that each worker may hold without asking."""
+    storage_options: dict[str, Any]
+    """The parent's `fsspec.config.conf`."""
 
 
 class _WorkerHost(Host):
@@ -119,6 +122,8 @@ def main(descriptor: int, parent: int) -> None:
     orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_receive_orders, args=(connection, orders, parent), daemon=True).start()
     host = _WorkerHost(orders.get())
+    if host.setup.storage_options:
+        import_module("fsspec.config").conf.update(host.setup.storage_options)
     while True:
         function, arguments = orders.get()
         try:

@@ -17,7 +17,7 @@ from gpuret.decode import PICTURE_SUFFIXES
 from gpuret.runtime.errors import StoreError, require
 from gpuret.runtime.files import PathLike, atomic, check_writable
 from gpuret.sources.archives import ARCHIVE_SUFFIXES
-from gpuret.store.folder import check_outside_indexes
+from gpuret.store.folder import check_local, check_outside_indexes
 
 _SECOND = 10**9
 _TICK = 100  # nanoseconds, the finest time that NTFS and SMB keep
@@ -54,6 +54,7 @@ def check_output(path: PathLike, inputs: Iterable[PathLike] = (), overwrite: boo
     Raises StoreError if it cannot be written, lies inside an index, or is one of `inputs` or a picture in one of
     them. Unless `overwrite`, it also does so for a file that is neither empty nor an unchanged output.
     """
+    check_local(path)
     check_writable(Path(path))
     target = Path(os.path.realpath(path))
     check_writable(target)

@@ -13,7 +13,7 @@ from gpuret.decode.ranges import ValueRanges
 from gpuret.decode.raster import Raster, to_numpy
 from gpuret.decode.rules import Box, Rules, fitted_size
 from gpuret.decode.shrinking import shrink
-from gpuret.runtime.errors import ImageError
+from gpuret.runtime.errors import GpuretError, ImageError
 from gpuret.sources.archives import reading_order
 from gpuret.sources.opening import Opener, pages_of, reason_for
 from gpuret.sources.source import Source
@@ -41,7 +41,8 @@ def thumbnails(views: Sequence[View], ranges: ValueRanges, side: int) -> list[Im
             wanted.setdefault(view.source, []).append(number)
     out: list[Image.Image | None] = [None] * len(views)
     with Opener() as opener:
-        for source in sorted(wanted, key=reading_order):
+        opener.expect(sources := sorted(wanted, key=reading_order))
+        for source in sources:
             numbers = sorted(wanted[source], key=lambda n: (views[n].page, (views[n].box or (0, 0))[1]))
             try:
                 pages = pages_of(opener.open(source)[0], ranges.rules)
@@ -49,6 +50,8 @@ def thumbnails(views: Sequence[View], ranges: ValueRanges, side: int) -> list[Im
                     raster, encoding = _interpreted(pages[page].decode(), ranges)
                     for number in on_page:
                         out[number] = _thumbnail(views[number], raster, encoding, ranges.rules, side)
+            except GpuretError:
+                pass  # also if its store is down
             except Exception as error:
                 reason_for(error, source)  # the file has changed or gone since it was indexed
     return out

@@ -1,6 +1,7 @@
 """What stands behind a result's rows and queries: their keys, and the pictures to show for them."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,10 +15,12 @@ from gpuret.decode import PICTURE_SUFFIXES
 from gpuret.decode.ranges import ValueRanges
 from gpuret.decode.rules import Box
 from gpuret.report.thumbnails import View, thumbnails
+from gpuret.sources import urls
 from gpuret.sources.archives import ARCHIVE_SUFFIXES
 from gpuret.sources.opening import source_at
 from gpuret.sources.roots import Roots
 from gpuret.sources.source import Source
+from gpuret.sources.urls import is_url
 from gpuret.store.keys import Keys
 from gpuret.store.rows import RowTable
 
@@ -129,13 +132,15 @@ def _located(roots: Roots, names: list[str], were_read: list[bool]) -> list[str 
         holders = (Path(found), *Path(found).parents) if found else ()
         if not found or any(one.name.lower().endswith(ARCHIVE_SUFFIXES) and not one.is_dir() for one in holders):
             return None
-        return os.path.join(os.path.normpath(found), "")
+        return found.rstrip("/") + "/" if is_url(found) else os.path.join(os.path.normpath(found), "")
 
     def path(name: str, was_read: bool) -> str | None:
         folder, slash, base = name.rpartition("/")
         is_picture = base.lower().endswith(PICTURE_SUFFIXES)
         if not (was_read or is_picture) or not (start := place(folder + slash)):
             return None
+        if is_url(start):  # a name that ends in the hash of a query is no URL
+            return None if re.search(r"~[0-9a-f]{16}$", base) else urls.join(start, base)
         return start + base if (was_read and is_picture) or os.path.isfile(start + base) else None
 
     return list(map(path, names, were_read))

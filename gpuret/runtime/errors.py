@@ -10,10 +10,19 @@ _NO_MEMORY = re.compile(
     "|can't start new thread|failed to launch worker thread|resource temporarily unavailable",
     re.IGNORECASE,
 )
+_URL = re.compile(r"(\b\w{2,8}:/{1,2})(?:[^\s/]*@)?([^\s?]*)(?:\?\S*[^\s;:,.')])?")
+
+
+def without_secrets(text: str) -> str:
+    """A text whose URLs have no password and no query."""
+    return _URL.sub(r"\1\2", text) if ":/" in text else text
 
 
 class GpuretError(Exception):
-    """Base of all errors raised on purpose. The message names the cause and the remedy."""
+    """Base of all errors raised on purpose. The message names the cause and the remedy, and no URL's secrets."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(without_secrets(str(message)))
 
 
 class UsageError(GpuretError, ValueError):

@@ -14,11 +14,21 @@ WHOLE = 1 << 62
 """Tells a digest of all of a file from one of format 1, which covers only its start."""
 ABSENT = 1
 """The stamp of a file that a job found to be deleted, and did not prune."""
+COUNTS = 1 << 24
+"""See `counted_stamp`."""
 
 
 def stamp_of(status: os.stat_result) -> int:
     """Changes when a file is written, touched, replaced or renamed."""
     return digest_of(b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+
+
+def counted_stamp(stamp: int, members: int) -> int:
+    """The stamp of a remote archive's members, which ends in their number.
+
+    An index that has so many files with this stamp has all of the archive, which need not then be listed again.
+    """
+    return stamp - stamp % COUNTS + min(members, COUNTS - 1)
 
 
 def digest_of(data: bytes) -> int:

@@ -11,6 +11,8 @@ from gpuret.decode import HEAD_BYTES, PICTURE_SUFFIXES, sniff
 from gpuret.sources.archives import ARCHIVE_SUFFIXES, JUNK_FOLDERS
 from gpuret.sources.listing import Listing
 from gpuret.sources.path_lists import LIST_SUFFIXES
+from gpuret.sources.remote import RemoteFile
+from gpuret.sources.remote.folders import files_below
 from gpuret.sources.roots import Roots
 from gpuret.sources.source import File
 
@@ -21,7 +23,7 @@ class Archive(NamedTuple):
     """An archive that is yet to be listed."""
 
     name: str
-    file: File
+    file: File | RemoteFile
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Survey:
     """The names of the folders that were listed."""
     whole_archives: set[str] = field(default_factory=set)
     """The names of the archives that were listed without a problem."""
+    unlisted: set[str] = field(default_factory=set)
+    """The names of the archives that had one, and of the web pages that listed nothing."""
     passed_over: Counter[str] = field(default_factory=Counter)
     """Other files, counted by suffix."""
 
@@ -73,6 +77,26 @@ def walk(folder: str, roots: Roots, survey: Survey) -> Iterator[Listing | Archiv
                 queue.appendleft((start + name, f"{prefix}/{name}"))
             elif not Path(path).is_relative_to(target := os.path.realpath(start + name)):  # else it loops
                 queue.append((target, f"{prefix}/{name}"))
+
+
+def walk_remote(folder: str, roots: Roots, survey: Survey) -> Iterator[Listing | Archive]:
+    """All below a URL in `roots`. Files go by their suffix alone. Raises GpuretError if it cannot be listed."""
+    (files, empty), prefix = files_below(folder), str(roots.prefix(folder))
+    survey.walked.add(prefix)
+    survey.unlisted.update(f"{prefix}/{name}" for name in empty)
+    pictures, archives = {}, []
+    for name, file in files.items():
+        *folders, base = name.lower().split("/")
+        if not JUNK_FOLDERS.isdisjoint(folders):
+            continue
+        if base.endswith(PICTURE_SUFFIXES):
+            pictures[f"{prefix}/{name}"] = file
+        elif base.endswith(ARCHIVE_SUFFIXES):
+            archives.append(Archive(f"{prefix}/{name}", file))
+        else:
+            survey.passed_over[os.path.splitext(base)[1]] += 1
+    yield Listing.of(list(pictures), list(pictures.values()))
+    yield from archives
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -1,7 +1,6 @@
 """Whatever a caller passes as images -> listings in which every picture has a name and a place."""
 
 import os
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,20 +11,24 @@ from typing import Any
 import numpy as np
 
 from gpuret.decode import PICTURE_SUFFIXES
-from gpuret.runtime.errors import GpuretError
-from gpuret.sources.archives import ARCHIVE_SUFFIXES, Contents, Member
-from gpuret.sources.folders import Archive, Survey, has_signature, walk
+from gpuret.sources import urls
+from gpuret.sources.archives import Contents, Member
+from gpuret.sources.folders import Archive, Survey, walk, walk_remote
 from gpuret.sources.listing import Listing
 from gpuret.sources.naming import Naming
 from gpuret.sources.objects import Images, object_listings, unpack
-from gpuret.sources.path_lists import LIST_SUFFIXES, read_paths
+from gpuret.sources.paths import expand, kind_of
+from gpuret.sources.patterns import Patterns
+from gpuret.sources.remote import RemoteFile
 from gpuret.sources.roots import Roots, folders_above
 from gpuret.sources.source import File
+from gpuret.sources.storage import file_at
+from gpuret.sources.urls import is_url
 
 _LISTING_LENGTH = 4096
 _NAMED_SAMPLE = 256
 
-ListArchives = Callable[[Iterable[File]], Iterator[Contents | None]]
+ListArchives = Callable[[Iterable[File | RemoteFile]], Iterator[Contents | None]]
 """Archives -> their contents in turn, and None now and then while it waits for workers."""
 
 
@@ -37,6 +40,9 @@ class Lister:
     naming: Naming = field(default_factory=Naming)
     in_order: bool = False
     """Whether paths keep the order given, as objects do. Otherwise those given together follow their names."""
+    patterns: Patterns = field(default_factory=Patterns)
+    has_archive: Callable[[Archive], bool] | None = None
+    """Whether an index has all of an archive as it is now, so that it need not be listed."""
     reattach: Callable[[str], None] | None = None
     """It is given each source folder first, and may point a root at it."""
     scopes: dict[str, bool] = field(default_factory=dict)
@@ -44,6 +50,8 @@ class Lister:
     named: list[str] = field(default_factory=list)
     """The names of the folders that the sources name, and of a sample of the files and archives that they name."""
     survey: Survey = field(default_factory=Survey)
+    _is_one_host: bool = False
+    _queries: dict[str, str] = field(default_factory=dict, repr=False)
 
     def listings(self, images: Images, list_archives: ListArchives, banded: bool) -> Iterator[Listing]:
         """Stream the listings of all images. An empty one means that archives are being listed.
@@ -76,36 +84,48 @@ class Lister:
             bool(above) and above[0] in scopes
         )
 
+    def admits(self, name: str, is_picture: bool = True) -> bool:
+        """Whether the patterns let a file, or else a folder or an archive, be listed."""
+        return not self.patterns or self.patterns.admit(name, (self.roots.split(name) or ("", name))[1], is_picture)
+
     def _expand(self, sources: Sequence[str]) -> list[str]:
-        """Check the sources, replace each list by its paths, and make roots of their folders."""
-        expanded, folders = [], dict[str, bool]()
-        for source in sources:
-            if not os.path.lexists(source) and not (len(sources) > 1 and source.lower().endswith(PICTURE_SUFFIXES)):
-                is_key = re.search(r"#(\d+,\d+|page\d+)$", source)
-                advice = "search for a row of the index with --key" if is_key else "check the path"
-                raise GpuretError(f"{source} does not exist; {advice}")
-            is_list = source.lower().endswith(LIST_SUFFIXES) and os.path.isfile(source) and not has_signature(source)
-            paths = read_paths(source) if is_list else [source]
-            parents = set(map(_folder_of, paths))
-            present = [os.path.realpath(parent) for parent in parents if os.path.isdir(parent)] if is_list else []
-            for folder in [os.path.commonpath(present)] if present else parents:
-                folders[folder] = folders.get(folder) or is_list or folder == source
-            expanded += paths
+        """`expand` the sources, and make roots of their folders."""
+        paths, folders = expand(sources)
         for folder in sorted(folders) if self.reattach else ():
             self.reattach(folder)  # type: ignore[misc]
         self.roots.admit(folders)
         for folder, deep in folders.items():
             prefix = self.roots.prefix(folder) or ""
             self.scopes[prefix] = self.scopes.get(prefix) or deep
-        sample = [*expanded[:: 1 + len(expanded) // _NAMED_SAMPLE], *expanded[-1:]]
-        prefix_of = cache(self.roots.prefix)
-        for path in [*(source for source in sources if source in folders), *sample]:
-            self.named.append((prefix_of(path) or path) if os.path.isdir(path) else _name_of(path, prefix_of))
-        return expanded
+        hosts = {urls.split(folder)[0] if is_url(folder) else "" for folder in folders}
+        self._is_one_host = len(hosts) == 1
+        sample = [*paths[:: 1 + len(paths) // _NAMED_SAMPLE], *paths[-1:]]
+        given = {urls.public(source) if is_url(source) else source for source in sources}
+        named = [
+            *(folder for folder in folders if folder in given),
+            *(one for one in sample if kind_of(one) == "folder"),
+        ]
+        self.named += [self.roots.prefix(folder) or folder for folder in named]
+        self.named += self._names([path for path in sample if kind_of(path) != "folder"])
+        return paths
+
+    def _names(self, paths: Sequence[str]) -> list[str]:
+        """The names of some files. Of two URLs that differ only in what seems to grant access, each gets its own."""
+        prefix, names = cache(self.roots.prefix), []
+        for path in paths:
+            if not is_url(path):
+                start = prefix(os.path.dirname(path) or ".")
+                names.append(f"{start}/{os.path.basename(path)}" if start else path)
+                continue
+            name = f"{prefix(urls.folder_of(path))}/{urls.file_name(path)}"
+            if self._queries.setdefault(name, query := urls.split(path)[2]) != query:
+                name = f"{name.rpartition('/')[0]}/{urls.file_name(path, whole_query=True)}"
+            names.append(name)
+        return names
 
     def _in_order(self, paths: Sequence[str], list_archives: ListArchives, place: int) -> Iterator[Listing]:
         """The pictures of a folder or an archive follow their names. A file that is named twice is listed twice."""
-        for are_files, run in groupby(paths, lambda path: _kind_of(path) == "file"):
+        for are_files, run in groupby(paths, lambda path: kind_of(path) == "file"):
             for group in [list(run)] if are_files else ([path] for path in run):
                 listings = list(self._of_paths(group, list_archives))
                 names = [name for listing in listings for name in listing.names]
@@ -122,25 +142,35 @@ class Lister:
     def _of_paths(self, paths: Sequence[str], list_archives: ListArchives) -> Iterator[Listing]:
         for are_archives, run in groupby(self._entries(paths), lambda entry: isinstance(entry, Archive)):
             entries: Iterator[Any] = run
-            yield from self._members(entries, list_archives) if are_archives else _evened(entries)
+            for listing in self._members(entries, list_archives) if are_archives else _evened(entries):
+                if self.patterns:  # the error of a folder or an archive stays, since it may hold what is wanted
+                    are_pictures = (
+                        bool(x or name.lower().endswith(PICTURE_SUFFIXES))
+                        for name, x in zip(listing.names, listing.sources)
+                    )
+                    listing = listing[np.flatnonzero(list(map(self.admits, listing.names, are_pictures))).tolist()]
+                yield listing
 
     def _entries(self, paths: Sequence[str]) -> Iterator[Listing | Archive]:
-        prefix = cache(self.roots.prefix)
-        for kind, run in groupby(paths, _kind_of):
+        for kind, run in groupby(paths, kind_of):
             some = list(run)
             if kind == "folder":
-                yield from (entry for folder in some for entry in walk(folder, self.roots, self.survey))
+                for folder in some:
+                    yield from (walk_remote if is_url(folder) else walk)(folder, self.roots, self.survey)
                 continue
-            names, files = [_name_of(path, prefix) for path in some], [File(os.path.abspath(path)) for path in some]
+            names, files = self._names(some), [file_at(path, self._is_one_host) for path in some]
             yield from map(Archive, names, files) if kind == "archive" else [Listing.of(names, files)]
 
     def _members(self, archives: Iterable[Archive], list_archives: ListArchives) -> Iterator[Listing]:
         waiting: deque[Archive] = deque()
 
-        def files() -> Iterator[File]:
+        def files() -> Iterator[File | RemoteFile]:
             for archive in archives:
-                waiting.append(archive)
-                yield archive.file
+                if self.has_archive and self.has_archive(archive):
+                    self.survey.whole_archives.add(archive.name)
+                elif self.admits(archive.name, is_picture=False):
+                    waiting.append(archive)
+                    yield archive.file
 
         for contents in list_archives(files()):
             if contents is None:
@@ -149,6 +179,7 @@ class Lister:
             name, file = waiting.popleft()
             self.survey.passed_over += contents.passed_over
             if contents.problem:
+                self.survey.unlisted.add(name)
                 yield Listing.of([name], [None], errors=[contents.problem])
             else:
                 self.survey.whole_archives.add(name)
@@ -177,16 +208,3 @@ def _unseen(listing: Listing, seen: set[str]) -> Listing:
         listing = listing[sorted(firsts.values())]
     seen.update(listing.names)
     return listing
-
-
-def _kind_of(path: str) -> str:
-    return "folder" if os.path.isdir(path) else "archive" if path.lower().endswith(ARCHIVE_SUFFIXES) else "file"
-
-
-def _name_of(path: str, prefix: Callable[[str], str | None]) -> str:
-    start = prefix(os.path.dirname(path) or ".")
-    return f"{start}/{os.path.basename(path)}" if start else path
-
-
-def _folder_of(path: str) -> str:
-    return path if os.path.isdir(path) else os.path.dirname(path) or "."

@@ -15,7 +15,9 @@ from gpuret.decode import HEAD_BYTES, PICTURE_SUFFIXES, sniff
 from gpuret.decode.raster import Array, Raster, array_module, array_raster, to_numpy
 from gpuret.runtime.errors import UsageError
 from gpuret.sources.listing import Listing
-from gpuret.sources.source import ArraySources, File, InMemory, Source
+from gpuret.sources.source import ArraySources, InMemory, Source
+from gpuret.sources.storage import file_at
+from gpuret.sources.urls import is_url
 
 Images = Any
 """Paths, folders, PIL images, encoded bytes, arrays, tensors, batches of either, or any iterable of these.
@@ -106,7 +108,7 @@ def _is_picture(value: Any) -> bool:
     if isinstance(value, np.ndarray | Tensor):
         return value.ndim >= 2 and sorted(value.shape)[-2] >= 8
     if isinstance(value, str | os.PathLike):
-        return os.fsdecode(value).lower().endswith(PICTURE_SUFFIXES) or os.path.isfile(value)
+        return (path := os.fsdecode(value)).lower().endswith(PICTURE_SUFFIXES) or is_url(path) or os.path.isfile(path)
     if isinstance(value, _BYTES):
         return sniff(bytes(value[:HEAD_BYTES])) is not None
     if isinstance(value, list | tuple):
@@ -207,7 +209,7 @@ def _sample(sample: Any, banded: bool, lent: bool) -> Single:
     if isinstance(picture, _BYTES):
         return Single(InMemory(bytes(picture)), len(picture), lent)
     if isinstance(picture, str | os.PathLike):
-        return Single(File(os.fsdecode(picture)), 0, lent)
+        return Single(file_at(os.fsdecode(picture)), 0, lent)
     return Single(None, error=f"is a {type(picture).__name__}, which is not an image")
 
 

@@ -2,10 +2,10 @@
 
 import io
 import os
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -13,9 +13,16 @@ from gpuret.decode import Page, open_pages
 from gpuret.decode.raster import Raster, to_numpy
 from gpuret.decode.rules import Rules
 from gpuret.runtime.errors import GpuretError, ImageError
+from gpuret.sources import urls
 from gpuret.sources.archives import ARCHIVE_SUFFIXES, Member, MemberReader, list_archive
-from gpuret.sources.digests import digest_of, file_digest
+from gpuret.sources.digests import ABSENT, digest_of, file_digest
+from gpuret.sources.remote import RemoteFile, new_client
+from gpuret.sources.roots import folders_above
 from gpuret.sources.source import Content, File, InMemory, Source
+from gpuret.sources.urls import is_url
+
+if TYPE_CHECKING:
+    from gpuret.sources.remote.client import Client
 
 
 class Opener:
@@ -24,6 +31,16 @@ class Opener:
     def __init__(self) -> None:
         self.members = MemberReader()
         self._content: Content = None
+
+    @cached_property
+    def client(self) -> "Client":
+        """What fetches remote files."""
+        return new_client()
+
+    def expect(self, sources: Iterable[Source | None], headers_only: bool = False) -> None:
+        """Say which sources will be opened next, so that remote ones are fetched many at a time."""
+        if (remote := [source for source in sources if isinstance(source, RemoteFile)]) or "client" in vars(self):
+            self.client.expect(remote, headers_only)
 
     def open(self, source: Source) -> tuple[Content, int]:
         """A source's content and stamp. The content is valid until the next call. Raises ImageError or OSError."""
@@ -40,6 +57,7 @@ class Opener:
     def close(self) -> None:
         """Close all that is open."""
         self.release()
+        self.expect(())
         self.members.close()
 
     def __enter__(self) -> Self:
@@ -50,8 +68,10 @@ class Opener:
 
 
 def stamps_of(sources: Sequence[Source | None]) -> np.ndarray:
-    """The stamp of each source, (N,)."""
-    return np.array([source.stamp() if source else 0 for source in sources], np.int64)
+    """The stamp of each source, (N,). It is ABSENT for a remote file that its store says is not there."""
+    asked = [source for source in sources if isinstance(source, RemoteFile) and not source.listed_stamp]
+    answers = dict(zip(asked, new_client().stamps(asked))) if asked else {}
+    return np.array([(answers[x] if answers and x in answers else x.stamp()) if x else 0 for x in sources], np.int64)
 
 
 def content_digest(content: Content) -> int:
@@ -88,7 +108,12 @@ def reason_for(error: Exception, source: Source | None) -> str:
 
 
 def source_at(path: str) -> Source | None:
-    """The source at a path that `Roots.locate` gave, which may lead into an archive. None if it is gone."""
+    """The source at a path that `Roots.locate` gave, which may lead into an archive. None if it is gone.
+
+    A remote file is not looked for, though a remote archive is listed.
+    """
+    if is_url(path):
+        return _remote_source_at(path)
     if os.path.isfile(path):
         return File(path)
     holder = next((place for place in Path(path).parents if os.path.lexists(place)), Path(path))
@@ -98,7 +123,18 @@ def source_at(path: str) -> Source | None:
     return _members_by_name(archive, archive.stamp()).get(Path(path).relative_to(holder).as_posix())
 
 
+def _remote_source_at(url: str) -> Source | None:
+    host, name, _ = urls.split(url)
+    holders = [folder for folder in folders_above(name) if folder.lower().endswith(ARCHIVE_SUFFIXES)]
+    if not holders:
+        return RemoteFile(url)
+    archive = RemoteFile(urls.join(host, holders[-1]))
+    if (stamp := archive.stamp()) <= ABSENT:
+        return None
+    return _members_by_name(archive, stamp).get(name[len(holders[-1]) + 1 :])
+
+
 @lru_cache(maxsize=8)
-def _members_by_name(archive: File, _stamp: int) -> dict[str, Member]:
+def _members_by_name(archive: File | RemoteFile, _stamp: int) -> dict[str, Member]:
     contents = list_archive(archive)
     return {name: member for name, member in zip(contents.names, Member.all_of(archive, contents)) if member}

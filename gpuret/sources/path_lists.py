@@ -30,3 +30,7 @@ def read_paths(path: str) -> list[str]:
     sheet = read_sheet(Path(path), likeness)
     cells = (cell_at(row, sheet.column) for _, row in sheet.rows)
     return [found(cell) or os.path.join(bases[0], cell) for cell in cells if cell]
+
+
+def holds_paths(path: str) -> bool:
+    return False

@@ -1,4 +1,4 @@
-"""Keys <-> places on disk. A root is a source folder and the label that its files' keys start with."""
+"""Keys <-> paths and URLs. A root is a source folder and the label that its files' keys start with."""
 
 import os
 from collections import Counter
@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gpuret.runtime.errors import require
+from gpuret.sources import urls
+from gpuret.sources.urls import is_url
 
 ANY_KEY = "."
 """The label of the folder that the keys of imported vectors start from, if they are paths. It is not part of them."""
@@ -22,8 +24,28 @@ def folders_above(name: str) -> Iterator[str]:
         yield name
 
 
+def _real(folder: str) -> str:
+    return urls.public(folder) if is_url(folder) else os.path.realpath(folder)
+
+
+def _upwards(real: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """A real folder and each above it, with the parts of the way back down."""
+    if not is_url(real):
+        return ((str(place), Path(real).relative_to(place).parts) for place in (Path(real), *Path(real).parents))
+    host, parts = urls.split(real)[0], _parts(real)[1:]
+    return ((urls.join(host, "/".join(parts[:count])), parts[count:]) for count in range(len(parts), -1, -1))
+
+
+def _parts(folder: str) -> tuple[str, ...]:
+    """What a folder's label is taken from the end of."""
+    if not is_url(folder):
+        return Path(os.path.abspath(folder)).parts[1:] or ("root",)
+    host, path, _ = urls.split(folder)
+    return host.partition("://")[2], *(path.split("/") if path else ())
+
+
 class Roots:
-    """An index's sources. `places` maps each label to its real folder."""
+    """An index's sources. `places` maps each label to its real folder, or to its URL without secrets."""
 
     def __init__(self, places: dict[str, str] | None = None) -> None:
         self.replace(places or {})
@@ -36,13 +58,13 @@ class Roots:
     def point(self, label: str, folder: str) -> None:
         """Give a label its folder."""
         self._labels.pop(self.places.get(label, ""), None)
-        self.places[label] = os.path.realpath(folder)
+        self.places[label] = _real(folder)
         self._labels[self.places[label]] = label
 
     def relocate(self, label: str, folder: str | os.PathLike[str]) -> None:
         """`point` for a user's arguments. Raises UsageError for an unknown label or a missing folder."""
         require(label in self.places, f"the index has no source {label!r}; it has {', '.join(list(self.places)[:9])}")
-        require(os.path.isdir(folder), f"{folder} is not a folder")
+        require(is_url(os.fspath(folder)) or os.path.isdir(folder), f"{folder} is not a folder")
         self.point(label, os.fspath(folder))
 
     def label_of(self, real_folder: str) -> str | None:
@@ -51,19 +73,18 @@ class Roots:
 
     def prefix(self, folder: str) -> str | None:
         """What the keys of a folder's files start with, if it lies in a root."""
-        real = Path(os.path.realpath(folder))
-        for place in (real, *real.parents):
-            if (label := self._labels.get(str(place))) is not None:
-                return "/".join((label, *real.relative_to(place).parts))
+        for place, parts in _upwards(_real(folder)):
+            if (label := self._labels.get(place)) is not None:
+                return "/".join((label, *parts))
         return None
 
     def admit(self, folders: Iterable[str]) -> None:
         """Make roots of the folders outside all roots. Namesakes take more of their path as a label."""
-        given = {Path(os.path.realpath(folder)): folder for folder in folders if self.prefix(folder) is None}
+        given = {_real(folder): folder for folder in folders if self.prefix(folder) is None}
         waiting = {
-            str(real): Path(os.path.abspath(folder)).parts[1:] or ("root",)
+            real: _parts(folder)
             for real, folder in sorted(given.items())
-            if not any(parent in given for parent in real.parents)
+            if not any(parts and place in given for place, parts in _upwards(real))
         }
         inner = {prefix for label in self.places for prefix in _prefixes(label)}
         depth = 0
@@ -88,6 +109,8 @@ class Roots:
         return label, name[len(label) + 1 :]
 
     def locate(self, name: str) -> str | None:
-        """The path of a file, or of an archive followed by the member's name."""
-        found = self.split(name)
-        return found and os.path.join(self.places[found[0]], found[1])
+        """The path or URL of a file, or of an archive followed by the member's name."""
+        if not (found := self.split(name)):
+            return None
+        place, rest = self.places[found[0]], found[1]
+        return urls.join(place, rest) if is_url(place) else os.path.join(place, rest)

@@ -28,7 +28,7 @@ class Source(Protocol):
 
     @property
     def location(self) -> str | None:
-        """Its full path, if it is a file of its own."""
+        """Its full path or its URL without secrets, if it is a file of its own."""
 
     def stamp(self) -> int:
         """A number that changes when it does, found without reading it. 0 if it has none, or is out of reach."""

@@ -16,10 +16,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from gpuret.runtime.device import cpu_by_default
-from gpuret.runtime.errors import StoreError
+from gpuret.runtime.errors import StoreError, require
 from gpuret.runtime.files import TEMPORARY, PathLike, atomic, exclusive, exclusive_when_free
 from gpuret.runtime.progress import log
 from gpuret.runtime.tensors import Features, length
+from gpuret.sources.urls import is_url
 from gpuret.store.format1 import Record
 from gpuret.store.manifest import FORMAT, SHARD_NAME, Blob, Manifest, Shard, checksum, read_manifest, token
 from gpuret.store.rows import Change
@@ -40,6 +41,7 @@ class Folder:
     """The folder of a stored index, which need not exist yet."""
 
     def __init__(self, path: PathLike) -> None:
+        check_local(path)
         self.path = Path(path)
         self.manifest_path = self.path / "manifest.json"
 
@@ -229,6 +231,7 @@ def _verified(data: T, expected: str) -> T:
 
 def check_outside_indexes(path: PathLike) -> None:
     """Raise StoreError if a file or folder, or what it links to, lies below the folder of an index."""
+    check_local(path)
     beside = Path(os.path.realpath(Path(path).parent), Path(path).name)
     for folder in {*beside.parents, *Path(os.path.realpath(path)).parents}:
         if _is_index(folder):
@@ -241,3 +244,10 @@ def _is_index(folder: Path) -> bool:
         if f'"{FORMAT}"'.encode() in file.read(1 << 12):
             return True
     return all(os.path.exists(folder / name) for name in _LOCKS)
+
+
+def check_local(path: PathLike) -> None:
+    """Raise UsageError for a URL, where an index or an output is meant."""
+    require(
+        not is_url(os.fspath(path)), f"{path} is a URL, and indexes and outputs lie on a disk; copy them from there"
+    )

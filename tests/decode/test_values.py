@@ -52,7 +52,12 @@ def test_a_picture_finds_itself_or_is_refused_by_name(indexed, asked, layout, nu
     pictures, queries = (DEPTHS[name](PICTURES.astype(float)) for name in (indexed, asked))
     index = Index.build(pictures, "weibull")
     bits_apart = round(abs(np.log2(float(pictures.max()) / float(queries.max()))))
-    if "f" not in (pictures.dtype.kind, queries.dtype.kind) and bits_apart == 2 and asked != "16 bits":
+    if (
+        "integer" in index.ranges
+        and queries.dtype.kind != "f"
+        and bits_apart == 2
+        and asked not in ("8 bits", "16 bits")
+    ):
         assert len(index.search(queries)) == 6  # two bits more or fewer are a brighter or dimmer scene
         return
     try:

@@ -14,6 +14,8 @@ from msgspec import Struct
 from gpuret.decode.raster import array_raster
 from gpuret.runtime.errors import GpuretError, ImageError
 from gpuret.sources.archives.contents import DAMAGED, JUNK_FOLDERS, Contents, Locator
+from gpuret.sources.digests import counted_stamp
+from gpuret.sources.remote import RemoteFile
 from gpuret.sources.source import Content, File
 
 if TYPE_CHECKING:
@@ -28,18 +30,19 @@ _KINDS = {
     "parquet": (".parquet",),
     "npy": (".npy",),
 }
+_REMOTE_RUN_BYTES = 64 << 20  # large beside what is read ahead, which the next run fetches again
 ARCHIVE_SUFFIXES = tuple(suffix for suffixes in _KINDS.values() for suffix in suffixes)
 
 
 class Member(Struct, frozen=True, gc=False):
     """The Source of a picture inside an archive."""
 
-    archive: File
+    archive: File | RemoteFile
     locator: Locator
     archive_stamp: int
 
     @staticmethod
-    def all_of(archive: File, contents: Contents) -> "list[Member | None]":
+    def all_of(archive: File | RemoteFile, contents: Contents) -> "list[Member | None]":
         """One for each name in an archive's contents, or None where it has an error."""
         stamp, errors = contents.stamp, contents.errors
         return [None if errors[i] else Member(archive, locator, stamp) for i, locator in enumerate(contents.locators)]
@@ -61,13 +64,21 @@ def reading_order(source: object) -> tuple[str, Locator]:
     return (source.archive.path, source.locator) if isinstance(source, Member) else ("", (0, 0))
 
 
-def list_archive(archive: File) -> Contents:
+def list_archive(archive: File | RemoteFile) -> Contents:
     """The pictures in an archive. Damage is reported in the result, and never raised."""
-    contents, module = Contents(), _module(archive)
+    contents, module = Contents(is_remote=isinstance(archive, RemoteFile)), _module(archive)
     try:
         file, contents.stamp = archive.open_file()
         with file:
             module.list_members(file, contents)
+            if contents.is_remote:
+                contents.stamp = counted_stamp(contents.stamp, len(contents.names))
+                # From a server that gives no parts, each run would download all of the archive again.
+                contents.runs = (
+                    (contents.runs or contents.runs_of(_REMOTE_RUN_BYTES))
+                    if isinstance(file, io.BufferedReader)
+                    else [0]
+                )
     except Exception as error:  # the libraries report damage with every kind of exception
         contents.problem = str(_explained(error))
     contents.number_repeats()
@@ -78,11 +89,12 @@ class MemberReader:
     """Reads members, keeping the last archive open. It is for one thread, and must be closed."""
 
     def __init__(self) -> None:
-        self._archive: File | None = None
+        self._archive: File | RemoteFile | None = None
         self._file: BinaryIO | None = None
         self._read: Any = None
+        self._problem = ""
 
-    def read(self, archive: File, locator: Locator) -> bytes | np.ndarray:
+    def read(self, archive: File | RemoteFile, locator: Locator) -> bytes | np.ndarray:
         """A member's encoded bytes, or its pixels (H, W) or (H, W, C) if the archive holds them as they are.
 
         Raises ImageError.
@@ -90,13 +102,14 @@ class MemberReader:
         try:
             if archive != self._archive:
                 self.close()
+                self._archive = archive
                 self._file = archive.open_file()[0]
-                self._read, self._archive = _module(archive).member_reader(self._file), archive
-            return self._read(locator)
+                self._read = _module(archive).member_reader(self._file)
+            if self._read:
+                return self._read(locator)
         except Exception as error:
-            if _is_system_error(error):
-                self.close()
-            raise _explained(error) from None
+            self._problem = str(_explained(error))
+        raise ImageError(self._problem)  # an archive that could not be opened is not tried again for each member
 
     def close(self) -> None:
         """Close the archive that is open, if any."""
@@ -105,7 +118,7 @@ class MemberReader:
         self._archive = self._file = self._read = None
 
 
-def _module(archive: File) -> Any:
+def _module(archive: File | RemoteFile) -> Any:
     kind = next((kind for kind, suffixes in _KINDS.items() if archive.path.lower().endswith(suffixes)), "tar")
     return import_module(f"{__name__}.{kind}")
 

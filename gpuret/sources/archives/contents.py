@@ -4,6 +4,8 @@ import posixpath
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from gpuret.decode import PICTURE_SUFFIXES, RAW_REFUSAL, RAW_SUFFIXES
 
 JUNK_FOLDERS = frozenset({"__macosx", "@eadir", "#recycle", "@recycle", "$recycle.bin", "#snapshot", ".@__thumb"})
@@ -27,6 +29,7 @@ class Contents:
     errors: list[str | None] = field(default_factory=list)
     """For each name, where the picture lies, and why it cannot be read."""
     stamp: int = 0
+    is_remote: bool = False
     problem: str | None = None
     """Why the list may be incomplete."""
     passed_over: Counter[str] = field(default_factory=Counter)
@@ -49,6 +52,11 @@ class Contents:
         self.locators.append(locator)
         self.errors.append(refusal)
         return True
+
+    def runs_of(self, most_bytes: int) -> list[int]:
+        """Where runs start that have about so many bytes each, if a locator ends in a member's size."""
+        totals = np.cumsum([size for _, size in self.locators]) // most_bytes
+        return np.flatnonzero(np.diff(totals, prepend=-1)).tolist()
 
     def number_repeats(self) -> None:
         """Add ~1, ~2 and so on to names that come again. The last, which unpacking would keep, stays as it is."""

@@ -45,6 +45,8 @@ def list_members(file: BinaryIO, contents: Contents) -> None:
     layout = _layout(shape) if dtype.kind in "buif" else None
     if layout is None:
         contents.passed_over[".npy"] += 1
+    elif fortran and contents.is_remote:
+        contents.problem = "a remote array in Fortran order; save it in C order, or copy it to a disk"
     elif stored >= needed or not fortran:
         count = layout[0][0]
         size = needed // count

@@ -51,8 +51,8 @@ def list_members(file: BinaryIO, contents: Contents) -> None:
     named = [plain_name(name) for name in names if name]
     contents.names = named if len(named) == len(names) else numbered(len(names))
     contents.locators, contents.errors = locators, [None] * len(names)
-    # A row is reached through those before it in its group, so a large group goes to one worker.
-    contents.runs = starts if max(rows) > _LARGE_GROUP_ROWS else []
+    # A row is reached through those before it in its group, so a large or remote group goes to one worker.
+    contents.runs = starts if max(rows) > _LARGE_GROUP_ROWS or contents.is_remote else []
 
 
 def _open(file: BinaryIO) -> Any:

@@ -13,6 +13,7 @@ from gpuret.runtime.device import DeviceLike, Resources, true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.progress import log
 from gpuret.sources.objects import Images
+from gpuret.sources.patterns import Globs, Patterns
 from gpuret.tasks.duplicates.findings import findings
 from gpuret.tasks.duplicates.groups import Copies
 from gpuret.tasks.duplicates.identical import identical
@@ -30,6 +31,8 @@ def duplicates(
     against: Images | None = None,
     *,
     level: Level = "similar",
+    include: Globs = None,
+    exclude: Globs = None,
     device: DeviceLike = "auto",
     memory: int | str | None = None,
     workers: int | None = None,
@@ -51,7 +54,7 @@ def duplicates(
     )
     resources = Resources.choose(device, memory)
     with closing(PictureSet(rules, resources, workers, with_thumbnails=level != "identical")) as pictures:
-        pictures.read(images, against, strict)
+        pictures.read(images, against, Patterns(include, exclude), strict)
         same, matches, copies = identical(pictures), None, None
         if level != "identical":
             distinct = sorted(set(range(len(pictures))).difference(same.links, same.twins))

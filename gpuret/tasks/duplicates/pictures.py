@@ -28,6 +28,8 @@ from gpuret.sources.archives import Member, reading_order
 from gpuret.sources.lister import Lister
 from gpuret.sources.listing import Listing
 from gpuret.sources.objects import Images
+from gpuret.sources.patterns import Patterns
+from gpuret.sources.remote import RemoteFile
 from gpuret.sources.roots import Roots
 from gpuret.sources.source import File, InMemory
 from gpuret.tasks.duplicates import ranking
@@ -61,7 +63,7 @@ class PictureSet:
         """End the workers, and delete the temporary file."""
         self._stack.close()
 
-    def read(self, images: Images, against: Images | None, strict: bool) -> None:
+    def read(self, images: Images, against: Images | None, patterns: Patterns, strict: bool) -> None:
         """Decode each picture once, and set the attributes. Raises GpuretError if a collection has no usable one."""
         roots, batches, sources = Roots(), list[Batch](), list[Any]()
 
@@ -81,7 +83,7 @@ class PictureSet:
                 self._resources,
                 ranges=self._ranges,
                 workers=self._scheduler,
-                lister=Lister(roots),
+                lister=Lister(roots, patterns=patterns),
                 select=partial(noting_sources, first_place=first_place),
                 strict=strict,
                 first_look=self._first_look,
@@ -119,6 +121,8 @@ class PictureSet:
         source = self._sources[number]
         if isinstance(source, Member):
             return source.archive_stamp, source.locator
+        if isinstance(source, RemoteFile):  # under either scheme, and with any query
+            return source.path.partition("://")[2]
         return ("file", int(self.facts["stamp"][number])) if isinstance(source, File) else number
 
     def is_link(self, number: int) -> bool:
