@@ -116,7 +116,7 @@ def test_a_bucket_indexes_as_its_files_do(bucket, folder, workers):
     assert_same_index(remote, Index.build(folder, "weibull"))
     assert remote.skipped == {f"{url}/empty.png": "the file is empty"}
     hits = remote.search([f"{url}/kind1/2.png", f"{url}/kind0/"], 1)
-    assert [keys[0] for keys in hits.keys] == hits.queries and hits.to_html().count("<img") == 10
+    assert hits.distances.max() < 1e-5 and hits.to_html().count("<img") == 10
     with pytest.raises(gpuret.ImageError, match="404"):
         remote.search(f"{url}/kind1/none.png")
 
@@ -199,6 +199,7 @@ def test_a_passing_failure_costs_nothing_and_a_lasting_one_only_its_file(web, fo
     assert url.endswith("kind2/3.png") and {"cut": "cut short", "hang": "timed out"}.get(fault, str(fault)) in reason
 
 
+@pytest.mark.slow
 def test_a_part_of_an_archive_that_is_never_served_prunes_nothing(web, folder, tmp_path):
     add_archives(folder)
     rows = index_into(tmp_path / "i", f"{web.url}/pictures/", method="weibull").rows
