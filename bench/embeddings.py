@@ -56,7 +56,8 @@ def against_transformers(run: Run) -> None:
         paths, built, theirs = sorted(folder.iterdir()), list[gpuret.Index](), list[torch.Tensor]()
         embed(paths[:4], 4, 0)
         peer = {choice: run.once(lambda: theirs.append(embed(paths, *choice))) for choice in choices}
-        seconds = run.seconds(lambda: built.append(gpuret.Index.build(folder, "dinov2", device=run.device)), 2)
+        as_peer = gpuret.DINOv2(crop=True)
+        seconds = run.seconds(lambda: built.append(gpuret.Index.build(folder, as_peer, device=run.device)), 2)
         k = min(10, len(paths) - 1)
         nearest = torch.cdist(theirs[-1].double(), theirs[-1].double()).fill_diagonal_(torch.inf).argsort(1)[:, :k]
         run.record(
@@ -73,7 +74,7 @@ def against_transformers(run: Run) -> None:
 
 def accuracy(run: Run) -> None:
     """One `compare` for each collection."""
-    methods: list[Any] = ["copula", "signature", "dinov2", gpuret.DINOv2(crop=False), "hybrid"]
+    methods: list[Any] = ["copula", "signature", "dinov2", gpuret.DINOv2(crop=True), "hybrid"]
     for collection, (tile, labels) in COLLECTIONS.items():
         result = gpuret.compare(run.data / collection, labels, methods, tile=tile, device=run.device)
         for record in result.records():

@@ -70,6 +70,7 @@ class Index:
         exclude: Globs = None,
         tile: int | None = None,
         stride: int | None = None,
+        edges: bool = True,
         gray: bool = False,
         max_side: int | None = None,
         value_range: Range | None = None,
@@ -96,7 +97,7 @@ class Index:
         A picture that cannot be used is listed in `skipped`, or if `strict` raises ImageError.
         Raises UsageError for a wrong argument, and GpuretError if no picture can be used.
         """
-        cutting = {"tile": tile, "stride": stride, "max_side": max_side, "pages": pages}
+        cutting = {"tile": tile, "stride": stride, "edges": edges, "max_side": max_side, "pages": pages}
         values = {
             "gray": gray,
             "value_range": value_range,
@@ -322,9 +323,10 @@ class Index:
         `add` would give it: its tiles, row by row. Raises ImageError for a picture that cannot be used.
         """
         found, rules = self.snapshot().extract(images, value_range, workers=workers), self.settings.rules
-        if not rules.tile or rules.stride:
+        if rules.edges:
             return found.features
-        is_on_grid = (found.table.rows["box"][:, :2] % rules.tile == 0).all(1)  # a query is also covered to its edges
+        corners = found.table.rows["box"][:, :2]
+        is_on_grid = (corners % (rules.stride or rules.tile) == 0).all(1)  # a query is always covered to its edges
         return take(found.features, torch.from_numpy(np.flatnonzero(is_on_grid)))
 
     def search(

@@ -1,13 +1,13 @@
 """An index's rows at one moment, ready for search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from gpuret.decode.rules import Range
+from gpuret.decode.rules import Range, Rules
 from gpuret.queries import Queries, extract_queries
 from gpuret.report.views import RowViews, Shown, WholeViews
 from gpuret.runtime.device import Resources
@@ -22,7 +22,7 @@ from gpuret.store.keys import Keys, picture_names
 from gpuret.store.rows import RowTable
 
 JOINED_BELOW_BYTES = 32 << 20  # so few features are quicker to search as one tensor than where they lie
-_FREE_RULES = ("tile", "stride", "max_side", "value_range", "no_data", "bright_strays", "bands", "pages", "max_area")
+_FREE_RULES = tuple(field.name for field in fields(Rules) if field.name != "gray")
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,11 +74,12 @@ def _picture_rules(parser: argparse.ArgumentParser, tiles: bool = True) -> None:
     add = parser.add_argument_group("pictures").add_argument
     if tiles:
         add("--tile", type=int, metavar="N", help="cut each picture into N x N tiles")
-        add("--stride", type=int, metavar="M", help="start a tile every M pixels, and reach the edges")
+        add("--stride", type=int, metavar="M", help="start a tile every M pixels")
+        add("--no-edges", action="store_const", const=False, dest="edges", help="add no tiles to reach the edges")
         add("--pages", choices=["all", "first"], help="which pages of a TIFF are pictures (all)")
     add("--gray", action="store_const", const=True, help="use luminance only")
     add("--max-side", type=int, metavar="N", help="shrink larger pictures to this longer side")
-    add("--max-area", type=int, metavar="N", help="sample windows from pictures of more pixels (4194304)")
+    add("--max-area", type=int, metavar="N", help="read only N pixels of a larger picture, in windows")
     _value_rules(add)
 
 

@@ -15,6 +15,8 @@ Range = tuple[float, float]
 Box = tuple[int, int, int, int]
 """Left, top, width and height."""
 WINDOW = 512
+WHOLE_AREA = 1 << 22
+"""The most pixels that a method is given at once for one row, unless `max_area` is larger."""
 MAX_OVERLAP = 16
 
 
@@ -25,7 +27,9 @@ class Rules:
     tile: Positive | None = None
     """Cut each picture into squares of this side."""
     stride: Positive | None = None
-    """Start a tile this often, and add tiles that reach the right and bottom edges."""
+    """Start a tile this often."""
+    edges: bool = True
+    """Where tiles stop short of the right or bottom edge, add overlapping ones that end there."""
     gray: bool = False
     max_side: Positive | None = None
     """Shrink larger pictures to this longer side."""
@@ -34,8 +38,8 @@ class Rules:
     """One or three bands to use, counted from 0."""
     pages: Literal["all", "first"] = "all"
     """Which pages of a TIFF are pictures."""
-    max_area: Annotated[int, Meta(ge=WINDOW * WINDOW)] = 1 << 22
-    """A picture with more pixels is described by evenly spread windows of this total area."""
+    max_area: Annotated[int, Meta(ge=WINDOW * WINDOW)] | None = None
+    """Sample a picture with more pixels, by evenly spread windows of this total area. Without it every pixel counts."""
     max_pixels: Positive = 1 << 30
     """A file that claims more pixels is refused."""
     no_data: float | None = None
@@ -48,6 +52,7 @@ class Rules:
         low, high = self.value_range or (0, 1)
         require(-math.inf < low < high < math.inf, f"range {low:g}:{high:g} must be finite, with LO below HI")
         require(self.bands is None or len(self.bands) in (1, 3), f"bands={self.bands} must name 1 or 3 bands")
+        require(self.edges or self.tile, "leaving out the edges needs tile; a whole picture is seen to its edges")
         if self.stride:
             require(self.tile, "stride needs tile, the side of the tiles that overlap")
             assert self.tile

@@ -10,7 +10,7 @@ from scipy import optimize, stats
 from torch import Tensor
 
 from gpuret.decode.ranges import ValueRanges
-from gpuret.decode.rules import Rules
+from gpuret.decode.rules import WHOLE_AREA, Rules
 from gpuret.kernels import tables
 from gpuret.kernels.matrices import cholesky
 from gpuret.methods.base import Extractor
@@ -159,7 +159,8 @@ def diagnose(
 ) -> Diagnosis:
     """Fit the copula method's model to one picture. `rules` are those of `Index.build`, except `tile`."""
     method = Copula(levels=(level,), estimator="random", samples=MODEL_SAMPLES)
-    settings = Settings(method, Rules(**given_values(rules | {"pages": "first"})))
+    rules |= {"pages": "first", "max_area": rules.get("max_area") or WHOLE_AREA}  # the plots show one fit
+    settings = Settings(method, Rules(**given_values(rules)))
     require(not settings.rules.tile, "diagnose takes one whole picture, and no tiles")
     ranges, resources, seen = ValueRanges(settings.rules), Resources.choose(device, memory), list[int]()
 

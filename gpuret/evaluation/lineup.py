@@ -67,6 +67,11 @@ class Lineup(Method):
         return max(method.min_side for method in self.methods)
 
     @property
+    def least_contrast(self) -> float:  # type: ignore[override]
+        """The largest of the methods' own."""
+        return max(method.least_contrast for method in self.methods)
+
+    @property
     def framings(self) -> tuple[Framing, ...]:
         return tuple(
             framing for framing in get_args(Framing) if any(framing in method.framings for method in self.methods)
@@ -98,6 +103,13 @@ class Lineup(Method):
             check_rows(method, features, sum(map(len, stacks)))
             found |= {f"{number}/{name}": value for name, value in features.items()}
         return found
+
+    def pool(self, parts: Features, shares: Tensor) -> Features:
+        return {
+            f"{number}/{name}": value
+            for number, method in enumerate(self.methods)
+            for name, value in method.pool(self.features_of(number, parts), shares).items()
+        }
 
     @staticmethod
     def features_of(number: int, features: Features) -> Features:

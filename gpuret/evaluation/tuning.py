@@ -86,6 +86,9 @@ class _Histograms(Extractor):
                 tables.append(cells.bincount(minlength=len(pixels) * _FINE_BINS**2).view(-1, _FINE_BINS, _FINE_BINS))
         return {"below": torch.stack(tables, 1).cumsum(2).cumsum(3).int()}
 
+    def pool(self, parts: Features, shares: Tensor) -> Features:
+        return {"below": parts["below"].sum(0, dtype=torch.int32)}
+
 
 class _Sample:
     """Labelled pictures' histograms on the device."""

@@ -18,7 +18,7 @@ from gpuret.runtime.errors import UsageError, require
 _CLASSES: list[type[Method]] = [Copula, GaussianCopula, Weibull, GGD, MGGD, GWC, WC, EWC, Signature, DINOv2, Hybrid]
 METHODS = {method.name: method for method in _CLASSES}
 """The methods that describe pictures. A program may add its own; those of other packages are found when named."""
-WITHOUT_WEIGHTS = tuple(method.name for method in _CLASSES if not issubclass(method, DINOv2))
+WITHOUT_WEIGHTS = tuple(method.name for method in _CLASSES if method not in (DINOv2, Hybrid))
 """The built-in methods that need no pretrained network."""
 
 
@@ -55,8 +55,8 @@ def make_method(method: str | Method, options: dict[str, Any]) -> Method:
 def stored_method(name: str, options: dict[str, Any]) -> Method:
     """The method that a stored index names, or a MissingMethod if it is another package's and cannot be had."""
     try:
-        if is_built_in(name) or _class_named(name):
-            return make_method(name, options)
+        if kind := _class_named(name):
+            return make_method(name, kind.earlier_options | options)
         reason = f"the method {name!r} is not installed; install the package that provides it, or upgrade gpuret"
     except UsageError as error:
         if is_built_in(name):

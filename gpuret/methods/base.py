@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from gpuret.runtime.tensors import Features, join
 __all__ = ["Calibrated", "ClosedForm", "Cosine", "Distance", "Euclidean", "Extractor", "Method"]
 
 Framing = Literal["windows", "centre", "whole"]
-"""A way to see a picture that is over `max_area`: evenly spread windows at full resolution, or shrunk to one window.
+"""A way to see a picture that is too large to take whole: windows at full resolution, or shrunk to one window.
 
 "centre" shrinks the largest central part that has a window's shape, and "whole" squeezes all of the picture.
 """
@@ -66,13 +66,26 @@ class Extractor(ABC):
     def extract(self, pixels: Tensor) -> Features:
         """Features, each (B, ...), for float32 pixels (B, windows, C, H, W) on a scale of 0 to 255.
 
-        There is one window unless the picture is very large; statistics are pooled over the windows.
+        There is one window unless the picture is very large; statistics are taken over all the windows.
         The pixels' memory is reused after the call, so copy any that must be kept.
         """
 
     def extract_mixed(self, stacks: Sequence[Tensor]) -> Features:
         """The same for several batches of different sizes, in turn. Override it if they can share some work."""
         return join([self.extract(pixels) for pixels in stacks])
+
+    def pool(self, parts: Features, shares: Tensor) -> Features:
+        """One row's features, without the first axis, from those (P, ...) of the parts of a very large picture.
+
+        Each part is a set of windows that went through `extract`. Their `shares` (P,) are float64 and add up to 1.
+        By default it is the weighted mean, which is rounded for features of whole numbers.
+        """
+        return {name: _weighted_mean(value, shares) for name, value in parts.items()}
+
+
+def _weighted_mean(values: Tensor, shares: Tensor) -> Tensor:
+    mean = (values.movedim(0, -1) * shares).sum(-1)
+    return (mean if values.is_floating_point() or values.is_complex() else mean.round()).to(values.dtype)
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,8 @@ class Method(Extractor):
     """
 
     name: ClassVar[str]
+    earlier_options: ClassVar[dict[str, Any]] = {}
+    """What a stored index means by not naming an option, where that is not the option's default."""
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -126,6 +126,7 @@ class GWC(Correlogram):
 
     name = "gwc"
     cpu_batch_pixels = 1 << 19
+    least_contrast = 30
     plain_thresholds = (0.16, 0.71, 2.6, 9.5)
 
     distances: Distances = (1, 3, 5, 7)
@@ -164,6 +165,7 @@ class EWC(Correlogram):
     """The enhanced wavelet correlogram of DWT details: (N, 96) by default, compared by weighted d1."""
 
     name = "ewc"
+    least_contrast = 10
     plain_thresholds = (0.5, 2.0, 6.0, 18.0)
 
     wavelet: str = "db2"
@@ -207,4 +209,5 @@ class WC(EWC):
     """The plain wavelet correlogram: `EWC` with untuned thresholds, compared by L1."""
 
     name = "wc"
+    least_contrast = 5
     relative = False

@@ -25,6 +25,9 @@ CPU_PICTURES, GPU_PICTURES = 4, 512  # in one pass through the network
 _LONGEST_SHAPE = 4  # of a longer picture, the crop is taken from a middle part of this shape
 _MOST_SHRINKING = 32
 
+Side = Annotated[int, Meta(ge=28, le=1022, multiple_of=14)]
+Precision = Literal["auto", "float32", "float16", "bfloat16"]
+
 
 @dataclass(frozen=True)
 class DINOv2(Method):
@@ -40,11 +43,11 @@ class DINOv2(Method):
     """A folder, or OWNER/NAME[@REVISION] on the Hugging Face Hub. It says only where the weights are."""
     weights: str | None = None
     """The digest of the weights. An index records it, and from then on refuses others."""
-    crop: bool = True
-    """Show the network the central square, as transformers does, and not the whole picture squeezed into one."""
-    side: Annotated[int, Meta(ge=28, le=1022, multiple_of=14)] = 224
+    crop: bool = False
+    """Show the network only the central square, as transformers does, and not the whole picture squeezed into one."""
+    side: Side = 224
     """Of the square that the network sees, in pixels."""
-    precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    precision: Precision = "auto"
     """Of the network's arithmetic. "auto" is float16 on a GPU and float32 on a CPU."""
 
     @property

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
 
 import torch
 from msgspec import Meta
@@ -14,10 +14,13 @@ from gpuret.distances.base import Distance
 from gpuret.distances.euclidean import Euclidean
 from gpuret.methods import signature_calibration
 from gpuret.methods.base import Calibrated
+from gpuret.methods.faint import finest_step
 from gpuret.methods.signature_statistics import statistics
 from gpuret.runtime.tensors import Features
 
 ANGLES = 6  # over half a turn, which is all that the statistics can tell apart
+
+Dims = Annotated[int, Meta(ge=2, le=128)]
 
 
 def _contrasts(four: Tensor) -> Tensor:
@@ -42,10 +45,13 @@ class Signature(Calibrated):
 
     name = "signature"
     calibration_rows = 8192
+    earlier_options: ClassVar[dict[str, Any]] = {"faint": False}
 
-    dims: Annotated[int, Meta(ge=2, le=128)] = 64
+    dims: Dims = 64
     any_angle: bool = False
     """Average the statistics over rotations, for collections whose pictures have no upright."""
+    faint: bool = field(default=True, kw_only=True)
+    """Tell dim textures whose detail is finer than a gray level from blank pictures, when calibrating."""
 
     @property
     def min_side(self) -> int:
@@ -56,7 +62,10 @@ class Signature(Calibrated):
         return False
 
     def extract(self, pixels: Tensor) -> Features:
-        """`statistics` (B, D), and float16 `deviations` (B, 3, D) between quadrants; (B, 9, D) with `any_angle`."""
+        """`statistics` (B, D), float16 `deviations` between quadrants, and with `faint` the `finest_step` (B,).
+
+        The deviations are (B, 3, D), or (B, 9, D) with `any_angle`.
+        """
         upright = statistics(pixels)
         whole, deviations = upright[:, 0], _contrasts(upright[:, 1:])
         if self.any_angle:
@@ -65,7 +74,8 @@ class Signature(Calibrated):
             whole = views.mean(1)
             # Turned and unturned views differ by resampling too, which the calibration learns to ignore.
             deviations = torch.cat([deviations, views - whole[:, None]], 1)
-        return {"statistics": whole.contiguous(), "deviations": deviations.clamp(-6e4, 6e4).half()}
+        features = {"statistics": whole.contiguous(), "deviations": deviations.clamp(-6e4, 6e4).half()}
+        return features | {"finest_step": finest_step(pixels).clamp_max_(1)} if self.faint else features
 
     def calibrate(self, sample: Iterable[Features]) -> Features:
         return signature_calibration.learn(sample, self.dims)

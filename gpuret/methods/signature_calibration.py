@@ -10,10 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuret.methods.signature_statistics import coarse_contrast
+from gpuret.kernels.quadrants import NOISE
+from gpuret.methods.signature_statistics import contrasts
 from gpuret.runtime.tensors import Features, join
 
 BLANK_CONTRAST = 2.5  # gray levels: sensor noise of 3 gray levels stays below it, and nearly every texture is above
+_DIM_CONTRAST = BLANK_CONTRAST / 128  # of the brightness: a dim texture has more, a bright background less
+_DEEP_STEP = 0.5  # gray levels: a picture with finer steps has more than 8 bits
+_STRUCTURE = 1.5  # coarse details over fine ones: sensor noise has 1, and nearly every texture has over 2
 _BLANK_SHARE, _BLANK_ROWS = 0.02, 4  # blank rows together count as this share of the others, or as this many
 _NOISE_LENGTH = 4.0  # nearer to the mean than this, a whitened vector's direction is noise
 _MEAN_DOUBT = 1400.0  # divided by the rows: how far the mean of so few may be from that of all textures
@@ -21,13 +25,22 @@ _ORDINARY_SPREAD = 2.5  # ordinary lengths end this many steps above the median;
 _SCATTER_ROWS = 1024
 
 
-def _weights(statistics: Tensor) -> Tensor:
+def _is_blank(rows: Features) -> Tensor:
+    """(N,): whether a row has hardly any contrast, and is not a texture in a dim picture of more than 8 bits."""
+    fine, coarse, brightness = contrasts(rows["statistics"].double())
+    is_blank = coarse < BLANK_CONTRAST
+    if "finest_step" not in rows:
+        return is_blank
+    is_texture = coarse - NOISE > torch.maximum(_STRUCTURE * (fine - NOISE), _DIM_CONTRAST * brightness.abs())
+    return is_blank & ~(is_texture & (rows["finest_step"] < _DEEP_STEP))
+
+
+def _weights(is_blank: Tensor) -> Tensor:
     """(N,): 1 for each row, except that the blank background of slides and scans must not outvote the textures."""
-    is_blank = coarse_contrast(statistics) < BLANK_CONTRAST
     blank = int(is_blank.sum())
-    textured = len(statistics) - blank
+    textured = len(is_blank) - blank
     weight = min(1, max(_BLANK_ROWS, _BLANK_SHARE * textured) / blank) if blank and textured else 1
-    return statistics.new_ones(len(statistics)).masked_fill_(is_blank, weight)
+    return torch.ones_like(is_blank, dtype=torch.float64).masked_fill_(is_blank, weight)
 
 
 def _within_factor(deviations: Tensor, weights: Tensor) -> Tensor:
@@ -55,10 +68,10 @@ def _principal_axes(columns: Tensor, count: int) -> Tensor:
 
 
 def learn(sample: Iterable[Features], axes: int) -> Features:
-    """Batches of `statistics` and `deviations` -> `mean` (D,), `projection` (D, axes), `softness` and `reach`."""
+    """Batches of what `Signature` extracts -> `mean` (D,), `projection` (D, axes), `softness` and `reach`."""
     rows = join(list(sample))
     x = rows["statistics"].double()
-    weights = _weights(x)
+    weights = _weights(_is_blank(rows))
     count = weights.sum()
     lower, mean = _within_factor(rows["deviations"], weights), weights @ x / count
     white = torch.linalg.solve_triangular(lower, (x - mean).T, upper=False)

@@ -6,7 +6,7 @@ Maps are (B, windows, d, h, w). Statistics are (B, 5, D), with the whole picture
 import torch
 from torch import Tensor
 
-from gpuret.kernels.maps import joint_maps, log_colours, square_means
+from gpuret.kernels.maps import COLOUR_GAIN, COLOUR_OFFSET, joint_maps, log_colours, square_means
 from gpuret.kernels.matrices import log_triangle
 from gpuret.kernels.quadrants import NOISE, detail_means, quadrant_moments, quadrant_samples
 from gpuret.transforms.dtcwt import dtcwt_log_magnitudes
@@ -63,8 +63,14 @@ def statistics(pixels: Tensor) -> Tensor:
     return torch.cat(parts, -1)
 
 
-def coarse_contrast(statistics: Tensor) -> Tensor:
-    """Statistics (N, D) -> the typical magnitude of the coarsest details in gray levels, (N,)."""
-    subbands = 18 if statistics.shape[1] == 908 else 6
-    start = 2 * (subbands + subbands * (subbands + 1) // 2)  # after the means and covariances of two levels
-    return statistics[:, start : start + subbands].mean(1).exp()
+def contrasts(statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Statistics (N, D) -> the typical magnitudes of the finest and of the coarsest details, and the brightness.
+
+    Each is (N,) in gray levels. The magnitudes include NOISE.
+    """
+    channels = 3 if statistics.shape[1] == 908 else 1
+    subbands = 6 * channels
+    level = subbands + subbands * (subbands + 1) // 2  # its means and covariances
+    fine, coarse = (statistics[:, start : start + subbands].mean(1).exp() for start in (0, 2 * level))
+    log_colour = statistics[:, 3 * level : 3 * level + channels].mean(1)
+    return fine, coarse, (log_colour / COLOUR_GAIN).exp() - COLOUR_OFFSET

@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from msgspec import Meta
 from torch import Tensor
 
 from gpuret.methods.base import Method
+from gpuret.methods.faint import dither_scale
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
 from gpuret.transforms.dtcwt import dtcwt_log_magnitudes
@@ -27,13 +28,18 @@ def _pattern(device: torch.device) -> Tensor:
     return torch.tensor(noise, dtype=torch.float32, device=device)
 
 
-def dithered(pixels: Tensor, amplitude: float) -> Tensor:
-    """Pixels (..., C, H, W) plus a fixed noise pattern, which keeps equal channels from being singular."""
+def dithered(pixels: Tensor, amplitude: float, scale: Tensor | None = None) -> Tensor:
+    """Pixels (..., C, H, W) plus a fixed noise pattern, which keeps equal channels from being singular.
+
+    `scale` broadcasts to the pixels, and multiplies the amplitude.
+    """
     channels, height, width = pixels.shape[-3:]
     pattern = _pattern(pixels.device)[:channels]
     if max(height, width) > _PERIOD:
         pattern = pattern.repeat(1, -(-height // _PERIOD), -(-width // _PERIOD))
-    return torch.add(pixels, pattern[:, :height, :width], alpha=amplitude)
+    if scale is None:
+        return torch.add(pixels, pattern[:, :height, :width], alpha=amplitude)
+    return torch.addcmul(pixels, pattern[:, :height, :width], scale, value=amplitude)
 
 
 def pooled(subbands: Tensor) -> Tensor:
@@ -46,6 +52,7 @@ class SubbandModel(Method):
     """A method that fits a distribution to the coefficients of each wavelet level."""
 
     convolves = False
+    earlier_options: ClassVar[dict[str, Any]] = {"faint": False}
 
     levels: tuple[Annotated[int, Meta(ge=1, le=8)], ...] = (2,)
     """The decomposition levels modelled. Their distances are summed."""
@@ -53,6 +60,8 @@ class SubbandModel(Method):
     """Scale each colour band to unit variance first."""
     dither: Annotated[float, Meta(ge=0, le=16)] = 0.5
     """Amplitude in gray levels of a fixed noise pattern that is added first."""
+    faint: bool = field(default=True, kw_only=True)
+    """Lower the dither for a picture whose detail is finer than a gray level."""
 
     def validate(self) -> None:
         distinct = 0 < len(self.levels) == len(set(self.levels))
@@ -64,7 +73,7 @@ class SubbandModel(Method):
 
     def centred(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Dithered zero-mean pixels (B, windows, C, H, W), and the divisor (B, C) that normalisation asks for."""
-        x = dithered(pixels, self.dither)
+        x = dithered(pixels, self.dither, dither_scale(pixels) if self.faint else None)
         x -= x.mean((1, 3, 4), keepdim=True)
         if not self.normalize:
             return x, x.new_ones((len(x), x.shape[2]))

@@ -10,6 +10,7 @@ from gpuret.decode.ranges import ValueRanges
 from gpuret.methods.base import Extractor
 from gpuret.pipeline.batching import on_stream
 from gpuret.pipeline.parcels import ORIGIN
+from gpuret.pipeline.parts import pool_parts
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import GpuretError, ImageError
 from gpuret.runtime.progress import log
@@ -109,8 +110,8 @@ class Assembler:
                     self._held.append((part[is_open], take(rows, torch.from_numpy(np.flatnonzero(is_open)))))
         is_usable = np.array([error is None for error in pictures.errors])
         kept = np.flatnonzero(is_finished & is_usable[owners])
-        where = origins[["number", "page", "top", "left"]][kept]
-        order = np.lexsort([where[name] for name in ("left", "top", "page", "number")])
+        where = origins[["number", "page", "top", "left", "part"]][kept]
+        order = np.lexsort([where[name] for name in ("part", "left", "top", "page", "number")])
         # A picture that was read again after its worker died gives some rows twice.
         is_first = np.concatenate([[True], where[order][1:] != where[order][:-1]])[: len(order)]
         kept = kept[order[is_first]]
@@ -120,4 +121,5 @@ class Assembler:
         is_one_device = len({value.device for _, rows in parts for value in rows.values()}) == 1
         features = join([rows if is_one_device else self._moved(rows) for _, rows in parts])
         in_order = len(kept) == length(features) and bool((np.diff(kept) == 1).all())
-        return origins[kept], self._moved(features if in_order else take(features, torch.from_numpy(kept)))
+        features = self._moved(features if in_order else take(features, torch.from_numpy(kept)))
+        return pool_parts(origins[kept], features, self._extractor.pool)

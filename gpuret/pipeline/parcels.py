@@ -21,6 +21,8 @@ ORIGIN = np.dtype(
         ("width", np.int32),
         ("picture_height", np.int32),  # upright, before any shrinking
         ("picture_width", np.int32),
+        ("part", np.int32),  # see `Piece`
+        ("weight", np.int32),
     ]
 )
 """Where a row comes from."""
@@ -83,7 +85,7 @@ class Packer:
         kind = pixels.shape[1:], pixels.dtype, pixels.device, piece.encoding, grid
         arrays, origins = self._groups.setdefault(kind, ([], []))
         arrays.append(pixels)
-        origins.append((number, page, piece.top, piece.left, grid.height, grid.width, *size))
+        origins.append((number, page, piece.top, piece.left, grid.height, grid.width, *size, piece.part, piece.weight))
         self.pixel_count += piece.pixels_described
         self._bytes += pixels.nbytes
 

@@ -9,8 +9,8 @@ import numpy as np
 from gpuret.decode.missing import filled, might_be_missing, with_gaps
 from gpuret.decode.pixels import Encoding
 from gpuret.decode.raster import Array, Raster, to_numpy
-from gpuret.decode.rules import Rules
-from gpuret.pipeline.windows import as_windows
+from gpuret.decode.rules import WHOLE_AREA, Rules
+from gpuret.pipeline.windows import as_parts
 from gpuret.runtime.errors import ImageError
 
 
@@ -42,6 +42,10 @@ class Piece(NamedTuple):
     grid: Grid
     top: int = 0
     left: int = 0
+    part: int = 0
+    """A large box comes in several pieces, numbered from 0, whose features are pooled."""
+    weight: int = 1
+    """How much this piece counts among those."""
     origins: np.ndarray = np.empty(0)
     """Once pieces have been packed into one, (B * grid.boxes,) of ORIGIN: the boxes of each, row by row."""
 
@@ -77,7 +81,7 @@ def cut(
 ) -> Iterator[Piece]:
     """The pieces of a picture or a batch. Grids are kept to about `most_pixels` for each picture.
 
-    A query is covered to its edges by tiles, and may be smaller than a tile. Raises TooSmall.
+    A query is always covered to its edges by tiles, and may be smaller than a tile. Raises TooSmall.
     """
     height, width = raster.pixels.shape[-3:-1]
     tile = rules.tile
@@ -85,24 +89,27 @@ def cut(
     if min(height, width) < least:
         why = "one tile" if least == tile else "the method"
         raise TooSmall(f"too small: {width}x{height}, and {why} needs at least {least}x{least}")
+
+    def one_box(box: Raster, grid: Grid, top: int, left: int) -> Iterator[Piece]:
+        for number, part in enumerate(as_parts(box, encoding, rules.max_area, min_side, framings)):
+            yield Piece(part.pixels, part.encoding, grid, top, left, number, part.weight)
+
     if not tile:
-        yield Piece(*as_windows(raster, encoding, rules.max_area, framings), Grid(height, width))
+        yield from one_box(raster, Grid(height, width), 0, 0)
         return
     h, w, step = min(tile, height), min(tile, width), rules.stride or tile
-    reach_edge = query or bool(rules.stride)
-    most_tiles = 1 if h * w > rules.max_area else max(1, most_pixels // (h * w))
+    reach_edge = query or rules.edges
+    most_tiles = 1 if h * w > (rules.max_area or WHOLE_AREA) else max(1, most_pixels // (h * w))
     columns = _runs(width, w, step, reach_edge, most_tiles)
     for top, down in _runs(height, h, step, reach_edge, max(1, most_tiles // columns[0][1])):
         # A streamed picture decodes a strip once for all its pieces.
         strip = raster.region(slice(top, top + (down - 1) * step + h), slice(None))
         for left, across in columns:
-            part, grid = strip[:, :, left : left + (across - 1) * step + w], Grid(h, w, step, down, across)
+            pixels, grid = strip[:, :, left : left + (across - 1) * step + w], Grid(h, w, step, down, across)
             if grid.boxes > 1:
-                yield Piece(part[:, None], encoding, grid, top, left)
+                yield Piece(pixels[:, None], encoding, grid, top, left)
             else:
-                yield Piece(
-                    *as_windows(replace(raster, pixels=part), encoding, rules.max_area, framings), grid, top, left
-                )
+                yield from one_box(replace(raster, pixels=pixels), grid, top, left)
 
 
 def without_gaps(piece: Piece, no_data: tuple[float, ...]) -> Iterator[Piece | None]:
@@ -119,4 +126,5 @@ def without_gaps(piece: Piece, no_data: tuple[float, ...]) -> Iterator[Piece | N
             yield None
         else:
             pixels = np.moveaxis(box, 1, -1)[None]
-            yield Piece(pixels, Encoding(), Grid(height, width), piece.top + top, piece.left + left)
+            corner = piece.top + top, piece.left + left
+            yield Piece(pixels, Encoding(), Grid(height, width), *corner, piece.part, piece.weight)

@@ -149,7 +149,8 @@ def read_manifest(path: Path) -> Manifest:
         if body.pop("version") == 1:
             # Its calibration is made again from the statistics, which its shards hold.
             body |= {"settings": body["settings"] | {"pages": "first"}, "calibration": None}
-        body["settings"] = _EARLIER_RULES | body["settings"]
+        settings = body["settings"] = _EARLIER_RULES | body["settings"]
+        settings.setdefault("edges", bool(settings.get("stride") or not settings.get("tile")))  # a stride implied it
         manifest = msgspec.convert(body, Manifest)
         manifest.parsed_settings()
     except UsageError as error:

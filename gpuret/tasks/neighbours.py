@@ -86,8 +86,8 @@ def nearest_apart(
         return is_close & (asked.owners[:, None] == pictures.of_row[rows])
 
     stride = pictures.rules.stride
-    # The tile at the edge is off the grid. Without a stride only a query has one.
-    across = 2 * -(-tile // stride) + 1 if stride else 1 + (asked.rows is None)
+    # The tile at the edge is off the grid. A query has one even if the index has none.
+    across = 2 * -(-tile // stride) + 1 if stride else 1 + (pictures.rules.edges or asked.rows is None)
     return _without(engine, asked, among, k, across**2, overlaps, quiet)
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import gpuret
 from gpuret import Index
-from gpuret.methods import WITHOUT_WEIGHTS
+from gpuret.methods import METHODS, WITHOUT_WEIGHTS
 from gpuret.methods.signature import rotated
 from tests.pictures import assert_close, texture, textures
 
@@ -219,3 +219,41 @@ def test_any_angle_finds_rotated_pictures():
     ]
     upright, turned = ((rows // 3 == torch.arange(24) // 3).float().mean() for rows in found)
     assert turned > 0.8 > upright
+
+
+def dim_among_bright(pictures, top=300):
+    """As 16-bit pictures of up to `top`, followed by two bright ones."""
+    return [*(pictures * (top / 255)).round().astype(np.uint16), *(texture(kind) * np.uint16(257) for kind in (20, 21))]
+
+
+@pytest.mark.parametrize("name", [name for name in WITHOUT_WEIGHTS if not METHODS[name].least_contrast])
+def test_dim_pictures_are_told_apart_as_ordinary_ones_are(name, device):
+    pictures, labels = textures(12, 4), np.arange(48) // 4
+    ordinary = Index.build(pictures, name, device=device).pairwise()
+    dim = Index.build(dim_among_bright(pictures), name, value_range=(0, 65535), device=device).pairwise()[:48, :48]
+    assert gpuret.evaluate(dim, labels).retrieval_rate > gpuret.evaluate(ordinary, labels).retrieval_rate - 3
+
+
+@pytest.mark.parametrize("name", ["copula", "ggd", "signature"])
+def test_faint_changes_nothing_for_pictures_of_8_bits(name):
+    dark = np.random.default_rng(0).integers(2, size=(6, 64, 64, 3), dtype=np.uint8)
+    pictures = [textures(), textures() // 32, dark, np.zeros_like(dark)]
+    on, off = (Index.build(pictures, name, faint=flag).features for flag in (True, False))
+    torch.testing.assert_close(on, off, rtol=0, atol=0)
+
+
+def test_a_dark_8_bit_picture_has_the_same_features_as_floats():
+    dark = textures() // 16
+    expected, actual = (Index.build(x, value_range=(0, top)) for x, top in ((dark, 255), (dark / np.float32(255), 1)))
+    assert expected.pairwise(actual).diagonal().max() < 1e-4
+
+
+@pytest.mark.parametrize("level", [100, 60_000])
+def test_deep_backgrounds_leave_the_signatures_distances_alone(level):
+    real = textures(8, 8) * np.uint16(257)
+    blank = np.random.default_rng(0).normal(level, 10, (300, 64, 64, 3)).astype(np.uint16)
+    alone, among = (
+        Index.build(images, "signature", value_range=(0, 65535)).pairwise()[:64, :64]
+        for images in (real, [real, blank])
+    )
+    assert float(among.mean() / alone.mean()) == pytest.approx(1, abs=0.2)

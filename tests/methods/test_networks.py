@@ -53,7 +53,7 @@ def test_the_real_model_agrees_with_transformers(device):
 
     model, pictures = real_model(), list(map(Image.fromarray, (data.chelsea(), data.coffee(), data.brick())))
     expected = by_transformers(model.partition("@")[0], [picture.convert("RGB") for picture in pictures])
-    assert (vectors(pictures, device=device).cpu() - expected).norm(dim=1).max() < (
+    assert (vectors(pictures, crop=True, device=device).cpu() - expected).norm(dim=1).max() < (
         0.003 if device.type == "cpu" else 0.02
     )
 
@@ -102,6 +102,21 @@ def test_hybrid_is_the_two_vectors_side_by_side(tiny, rules):
     pictures = [*textures(), texture(5, 0, 600, 1100)]
     parts = vectors(pictures, model=tiny, **rules), 0.8 * vectors(pictures, "signature", dims=16, **rules)
     assert_close(vectors(pictures, "hybrid", model=tiny, balance=0.8, dims=16, **rules), torch.cat(parts, 1), 1e-4)
+
+
+def test_hybrid_is_the_two_vectors_of_a_picture_in_several_parts(tiny):
+    pictures = [*textures(2, 2), np.tile(texture(5, 0, 700, 1100), (3, 2, 1))]
+    parts = vectors(pictures, model=tiny, gray=True), 0.55 * vectors(pictures, "signature", gray=True)
+    assert_close(vectors(pictures, "hybrid", model=tiny, gray=True), torch.cat(parts, 1), 1e-4)
+
+
+@both_methods
+def test_the_network_sees_all_of_a_picture_unless_it_is_cropped(method, tiny):
+    picture = texture(1, 0, 100, 400)
+    painted = picture.copy()
+    painted[:, -80:] = 255
+    whole, cropped = (vectors([picture, painted], method, model=tiny, **how)[:, :32] for how in ({}, {"crop": True}))
+    assert torch.dist(*cropped) < 1e-5 and torch.dist(*whole) > 0.05
 
 
 @both_methods

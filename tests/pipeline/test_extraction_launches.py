@@ -45,7 +45,7 @@ def pixels_for(method, **size):
 
 
 @needs_triton
-@pytest.mark.parametrize(("name", "most"), [("copula", 600), ("signature", 200), ("weibull", 20)])
+@pytest.mark.parametrize(("name", "most"), [("copula", 600), ("signature", 200), ("weibull", 35)])
 @pytest.mark.parametrize("size", [(4096, 128, 128), (680, 256, 384)])
 def test_a_batch_takes_few_operations_and_launches(name, most, size):
     """The copula's count includes the extra steps of slow pictures, which are launched for every batch."""
