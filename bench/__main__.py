@@ -28,6 +28,7 @@ SUITES = {
     "gpu": "the GPU figures in under eight minutes",
     "tasks": "how well and how quickly locate, classify, outliers and cluster answer",
     "embeddings": "dinov2 beside transformers, imported vectors beside faiss, and compare (needs the networks extra)",
+    "vectors": "importing a million vectors from shards, within --memory",
     "duplicates": "finding copies and sparing look-alikes, beside pHash, PDQ and DINOv2-small",
 }
 DEFAULT = ["copula", "operations"]

@@ -111,7 +111,7 @@ def _matrix_peer(run: Run, index: gpuret.Index) -> dict[str, Any]:
         return {"peer": "torch.cdist", "peer_seconds": run.seconds(lambda: torch.cdist(x, x))}
     if name.endswith("wc"):
         metric: Any = "cityblock" if name == "wc" else "canberra"  # Canberra of x + 1/2 is d1
-        shifted, weights = x.double().cpu().numpy() + 0.5, {} if name == "wc" else {"w": index.method.weights}  # type: ignore[attr-defined]
+        shifted, weights = x.double().cpu().numpy() + 0.5, {} if name == "wc" else {"w": index.method.weights}  # type: ignore[union-attr]
         return {
             "peer": "SciPy cdist",
             "peer_seconds": run.seconds(lambda: cdist(shifted, shifted, metric, **weights), 2),

@@ -108,7 +108,6 @@ class Index:
         }
         settings = Settings.from_values(given_values(options | cutting | values | {"method": method}))
         resources = Resources.choose(device, memory)
-        require(not isinstance(settings.method, Vectors), "vectors are indexed by Index.from_vectors, not by build")
         index = cls(Collection(settings.pinned()), resources)
         index.add(
             images, keys=keys, include=include, exclude=exclude, strict=strict, workers=workers, value_range=value_range
@@ -130,15 +129,15 @@ class Index:
     ) -> "Index":
         """Index N vectors that were made elsewhere. They are copied, and stay float64 if float32 would round them.
 
-        `x` is an array or a tensor (N, D), or a .npy or .npz file. `keys` has a text for each vector, or is a file that
-        lists them; by default they are those in a .npz file, or else "0", "1" and so on. `distance` is "euclidean",
+        `x` is an array or a tensor (N, D), or files or folders of them. `keys` has a text for each vector, or is a file
+        or a folder of lists; by default they come with the files, or are "0", "1" and so on. `distance` is "euclidean",
         or "cosine" for 1 minus the cosine. Where other indexes take pictures, this one takes vectors.
 
         Raises UsageError for a wrong shape or key, a value that is not finite, or under "cosine" a vector of zeros.
         """
-        resources, matrix = Resources.choose(device, memory), Matrix.read(x)
+        resources, matrix = Resources.choose(device, memory), Matrix.read(x, keys=keys)
         collection = Collection(Settings(matrix.method(distance), Rules()))
-        add_vectors(collection, matrix, keys)
+        add_vectors(collection, matrix)
         index = cls(collection, resources)
         index.snapshot()
         return index
@@ -208,7 +207,7 @@ class Index:
         return self._collection.settings
 
     @property
-    def method(self) -> Method:
+    def method(self) -> Method | Vectors:
         """The method, whose fields are its options."""
         return self.settings.method
 
@@ -276,9 +275,9 @@ class Index:
         An index of imported vectors takes more vectors. If an error is raised, nothing is added.
         """
         with self._changing() as collection:
-            if isinstance(self.method, Vectors):
+            if self.settings.input == "vectors":
                 collection.begin_epoch()
-                add_vectors(collection, Matrix.read(images, self.method.dims), keys)
+                add_vectors(collection, Matrix.read(images, self.settings.vectors.dims, keys=keys))
             else:
                 add_pictures(
                     collection,

@@ -18,7 +18,6 @@ from gpuret.pipeline.extract import extract
 from gpuret.runtime.device import Resources, true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features, join, take
-from gpuret.sources.key_lists import read_keys
 from gpuret.sources.lister import Lister
 from gpuret.sources.listing import Listing
 from gpuret.sources.naming import Naming
@@ -125,9 +124,9 @@ def extract_queries(
     `how` may be `workers` and `strict`, as for `extract_in_order`.
     """
     settings, projection = collection.settings, collection.projection
-    if isinstance(settings.method, Vectors):
+    if settings.input == "vectors":
         require(box is None, "a box takes part of a picture, and this index holds imported vectors; leave it out")
-        return _vector_queries(images, settings.method, resources)
+        return _vector_queries(images, settings.vectors, resources)
     how |= {
         "box": None if box is None else checked_box(box),
         "is_query": True,
@@ -135,15 +134,15 @@ def extract_queries(
         "indexed": None if collection.manifest.has_stated_ranges else collection.table.names,
     }
     how |= {"convert": projection.project} if projection else {}
-    return extract_in_order(images, settings.method, collection.value_ranges(value_range), resources, **how)
+    return extract_in_order(images, settings.extractor, collection.value_ranges(value_range), resources, **how)
 
 
 def _vector_queries(vectors: Any, method: Vectors, resources: Resources) -> Queries:
     """Vectors (Q, D) as queries. They keep their own precision, and are named by their file's keys or by number."""
     matrix = Matrix.read(vectors, method.dims)
     dtype, numbers = matrix.method(method.metric).dtype, np.arange(len(matrix))
-    matrix.check(method.metric, dtype)
-    names = Naming().take(len(matrix)) if matrix.keys is None else read_keys(matrix.keys, len(matrix))
+    rows = np.concatenate(list(matrix.checked(method.metric, dtype)))
+    names = matrix.keys or Naming().take(len(matrix))
     table = RowTable.of(names, {}, {"file": numbers, "slot": numbers}, tiled=False)
-    features = {"vector": torch.from_numpy(matrix.rows(numbers, dtype)).to(resources.device)}
+    features = {"vector": torch.from_numpy(rows).to(resources.device)}
     return Queries(table, features, [None] * len(matrix), ValueRanges(Rules()))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from bench.servers import WebServer
 from gpuret.cli import run
 from gpuret.kernels.fallback import STRICT
 from tests.card import SimulatedCard
@@ -100,3 +101,11 @@ def cli(capsys):
         return printed
 
     return call
+
+
+@pytest.fixture
+def web(tmp_path):
+    """A web server on loopback, whose root is `tmp_path`."""
+    server = WebServer(tmp_path)
+    yield server
+    server.stop()

@@ -125,7 +125,8 @@ def _summary_text(done: Summary, args: Namespace) -> str:
 
 
 def import_vectors(args: Namespace) -> None:
-    done = gpuret.import_vectors(args.output, args.file, args.keys, args.distance, array=args.array)
+    options = {"array": args.array, "memory": args.memory}
+    done = gpuret.import_vectors(args.output, args.files, args.keys, args.distance, **options)
     counts = (f"{count:,}" for count in (done.rows, done.indexed, done.unchanged))
     log.info("%s: %s rows; %s vectors imported, %s unchanged", args.output, *counts)
 

@@ -135,8 +135,8 @@ def _rerank(parser: argparse.ArgumentParser) -> None:
 
 
 def _labels(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    what = "classes: the picture a tile came from, its folder, or a list of paths and labels"
-    parser.add_argument("--labels", required=required, metavar="source|folder|FILE.csv", help=what)
+    what = "classes: the picture a tile came from, its folder, a table of paths and labels, or labelled shards"
+    parser.add_argument("--labels", required=required, metavar="source|folder|PATH", help=what)
 
 
 def _scoring(parser: argparse.ArgumentParser, default: str = "") -> None:
@@ -249,10 +249,11 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("--prune", action="store_true", help="drop the rows of files that have gone from these sources")
 
     sub = command("import", "index vectors that were made elsewhere", index=False, output="INDEX", computes=False)
-    sub.add_argument("file", metavar="FILE.npy|FILE.npz", help="an array (N, D)")
-    sub.add_argument("--keys", metavar="LIST", help="a file with a key for each vector; by default they are numbered")
+    sub.add_argument("files", nargs="+", metavar="FILE|FOLDER", help=".npy, .npz, .parquet, .safetensors, .pt, .fvecs")
+    sub.add_argument("--keys", metavar="FILE|FOLDER", help="a key for each vector; by default the files' own")
     sub.add_argument("--distance", choices=["euclidean", "cosine"], help="by default the index's own, or euclidean")
-    sub.add_argument("--array", metavar="NAME", help="which of the arrays in a .npz file holds the vectors")
+    sub.add_argument("--array", metavar="NAME", help="which of a file's arrays or columns holds the vectors")
+    sub.add_argument("--memory", metavar="SIZE", help="working memory beside the keys, such as 1G")
 
     sub = command("search", "find the rows nearest to pictures, to keys, or to a file of vectors")
     sub.add_argument("queries", nargs="*", metavar="QUERY")

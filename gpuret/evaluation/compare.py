@@ -15,7 +15,7 @@ from gpuret.evaluation.metrics import Figures, Scores, evaluate
 from gpuret.index import Index
 from gpuret.jobs.adding import add_pictures
 from gpuret.jobs.indexing import nothing_indexable
-from gpuret.methods import WITHOUT_WEIGHTS, Method, Vectors, make_method
+from gpuret.methods import WITHOUT_WEIGHTS, Method, make_method
 from gpuret.report.page import Report
 from gpuret.report.result import TableResult, counted
 from gpuret.runtime.device import DeviceLike, Resources
@@ -78,12 +78,12 @@ def compare(
     check_count("queries", queries)
     picture_rules, resources = Rules(**given_values(rules)), Resources.choose(device, memory)
     if isinstance(labels, str | AnyPath):
-        check_labels(labels, picture_rules)
+        check_labels(labels, bool(picture_rules.tile))
     else:
         labels = labels.tolist() if hasattr(labels, "tolist") else list(labels)
     chosen = _chosen(methods)
     settings = [Settings(method, picture_rules).pinned() for method in chosen.values()]
-    lineup = Lineup(tuple(one.method for one in settings))
+    lineup = Lineup(tuple(one.extractor for one in settings))
     lineup.warm_up(resources.device, picture_rules.gray)
     read = Collection(Settings(lineup, picture_rules))
     add_pictures(
@@ -111,7 +111,9 @@ def compare(
         scores = evaluate(index, labels, leave_out=leave_out, queries=queries)
         size = index.engine.features.row_bytes
         on_disk = size + row_bytes(own[0][1]) * bool(index.snapshot().collection.projection)
-        entries[name] = Entry(index.method, scores, indexing_seconds, time.perf_counter() - began, size, on_disk)
+        entries[name] = Entry(
+            index.settings.extractor, scores, indexing_seconds, time.perf_counter() - began, size, on_disk
+        )
     best_first = sorted(entries.items(), key=lambda item: -item[1].scores.retrieval_rate)
     return Comparison(dict(best_first), len(index), skipped)
 
@@ -121,7 +123,6 @@ def _chosen(methods: Sequence[str | Method] | str | Method | None) -> dict[str, 
     given = WITHOUT_WEIGHTS if methods is None else [methods] if isinstance(methods, str | Method) else methods
     made = [make_method(method, {}) for method in given]
     require(made, "there are no methods to compare; name some")
-    require(not any(isinstance(one, Vectors) for one in made), "imported vectors are scored by evaluate, not compare")
     names = []
     for method in made:
         others = [asdict(other) for other in made if other.name == method.name]

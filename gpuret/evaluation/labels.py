@@ -5,19 +5,21 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Literal, overload
 
 from gpuret.decode import PICTURE_SUFFIXES
-from gpuret.decode.rules import Rules
 from gpuret.index import Index
 from gpuret.runtime.errors import GpuretError, require
 from gpuret.runtime.files import PathLike
-from gpuret.sources.tables import STEM_LIKENESS, Sheet, cell_at, read_sheet
+from gpuret.sources import storage, urls
+from gpuret.sources.member_labels import TAR_SUFFIXES, labelled_files, parquet_members, tar_labels
+from gpuret.sources.tables import PATH_HEADINGS, STEM_LIKENESS, ArrowTable, Table, cell_at, read_table
 
-LABEL_HEADINGS = ("label", "class", "category", "labels", "classname", "group", "type")
+LABEL_HEADINGS = ("label", "class", "category", "labels", "classname", "group", "type", "cls")
 _AMBIGUOUS = "\0"
+_BREAK = re.compile(r"\s*[\t\n\r]\s*")
 _SPLIT = re.compile(
     r"(?P<start>.*[ _-])?(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?|dev)|(?P<test>test(?:ing)?))"
     r"(?:[ _-]?(?:set|data|images|\d+))?",
@@ -26,11 +28,12 @@ _SPLIT = re.compile(
 _PAGE = re.compile(r"#page\d+\Z")
 
 
-def check_labels(labels: PathLike, rules: Rules) -> None:
+def check_labels(labels: PathLike, has_boxes: bool) -> None:
     """Raise UsageError for what can be seen to be wrong with labels before any picture is read."""
-    require(labels != "source" or rules.tile, "labels by source need a tiled index; use folder, or a CSV file")
-    is_known = labels in ("source", "folder") or os.path.isfile(labels)
-    require(is_known, f"labels {str(labels)!r} are not source, folder or an existing file")
+    require(labels != "source" or has_boxes, "labels by source need a tiled index; use folder, or a CSV file")
+    path = os.fspath(labels)
+    is_known = labels in ("source", "folder") or storage.is_file(path) or storage.is_folder(path)
+    require(is_known, f"labels {path!r} are not source, folder or an existing file")
 
 
 @overload
@@ -38,13 +41,14 @@ def labels_for(index: Index, labels: PathLike, partial: Literal[False] = False) 
 @overload
 def labels_for(index: Index, labels: PathLike, partial: bool) -> list[str | None]: ...
 def labels_for(index: Index, labels: PathLike, partial: bool = False) -> list[str] | list[str | None]:
-    """Each row's label: by "source" (the picture a tile came from), by "folder", or from a list of names and labels.
+    """Each row's label: by "source" (the picture a tile came from), by "folder", or from a file.
 
+    That is a table of names and labels, a parquet file of pictures, a WebDataset shard, or a folder of such shards.
     Sibling folders such as train, val and test are splits and not classes, so train/a and val/a are one class.
     A row that the list leaves out is an error or, with `partial`, has the label None. Raises GpuretError if the
     list is ambiguous, or has labels that differ only in spelling.
     """
-    check_labels(labels, index.settings.rules)
+    check_labels(labels, index.settings.has_boxes)
     pictures = index.pictures
     if labels == "source":
         return pictures
@@ -52,7 +56,7 @@ def labels_for(index: Index, labels: PathLike, partial: bool = False) -> list[st
         folders = [posixpath.dirname(name) for name in pictures]
         classes = _folder_classes(set(folders))
         return [classes[folder] for folder in folders]
-    path, keys = Path(labels), index.keys
+    path, keys = os.fspath(labels), index.keys
     files = [_PAGE.sub("", picture) for picture in pictures]
     given = _read_labels(path, _Names({*keys, *pictures, *files}))
     found = [given.get(key) or given.get(page) or given.get(file) for key, page, file in zip(keys, pictures, files)]
@@ -60,8 +64,9 @@ def labels_for(index: Index, labels: PathLike, partial: bool = False) -> list[st
         raise GpuretError(
             f"{path} has no label for {len(missing)} of {len(keys)} rows, such as {missing[0]!r}; add them"
         )
-    _check_spellings(path, (label for label in dict.fromkeys(found) if label))
-    return found
+    one_line = {label: " ".join(label.split()) for label in dict.fromkeys(found) if label}
+    _check_spellings(path, one_line)
+    return [label and one_line[label] for label in found]
 
 
 def _folder_classes(folders: set[str]) -> dict[str, str]:
@@ -98,6 +103,7 @@ class _Paths:
 
 
 def _tails(path: str) -> list[str]:
+    path = urls.as_path(path) if urls.is_url(path) else path
     parts = posixpath.normpath(unicodedata.normalize("NFC", path).replace("\\", "/")).split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
@@ -120,47 +126,98 @@ class _Names:
         return cell if cell in self._names else self._paths.find(cell)
 
 
-def _read_labels(path: Path, names: _Names) -> dict[str, str]:
-    """The label of each name that the list gives one."""
-    sheet = read_sheet(path, names.likeness)
-    column = None
+def _read_labels(path: str, names: _Names) -> dict[str, str]:
+    """The label of each name that a file, or the files of a folder, give one."""
     given: dict[str, str] = {}
-    for line, cells in sheet.rows:
-        cell = cell_at(cells, sheet.column)
+    tidied = cache(_tidied)
+
+    def give(name: str, label: str) -> str | None:
+        """Returns the fault, if there is one."""
+        if name == _AMBIGUOUS:
+            return "fits several pictures; give its folder and suffix too"
+        if (label := tidied(label)) and given.setdefault(name, label) != label:
+            return f"is both {given[name]!r} and {label!r}; keep one"
+        return None
+
+    is_folder, archives = storage.is_folder(path), {}
+    for file in labelled_files(path) if is_folder else [path]:
+        if (members := _member_labels(file)) is not None:
+            archives[_absolute(file)] = members
+        elif (table := read_table(file, names.likeness, is_labels=True)).scores or not is_folder:
+            for line, cell, name, label in _table_labels(table, names):
+                if fault := give(name, label):
+                    raise GpuretError(f"{table.place(line)}: {cell!r} {fault}")
+    # An archive is known by its path. If none of those is in the index, they have moved, and their names must do.
+    for starts in (list(archives), list(map(os.path.basename, archives))):
+        for start, members in zip(starts, archives.values()):
+            for member, label in members:
+                if (found := names.find(f"{start}/{member}")) and (fault := give(found, label)):
+                    raise GpuretError(f"{path}: {start}/{member} {fault}")
+        if given:
+            return given
+    remedy = "give the labels of the files that were indexed" if archives else "head a column of single labels 'label'"
+    raise GpuretError(f"{path} gives none of the pictures a label; {remedy}")
+
+
+def _absolute(path: str) -> str:
+    return urls.as_path(path) if urls.is_url(path) else os.path.abspath(path)
+
+
+def _member_labels(path: str) -> list[tuple[str, str]] | None:
+    """The name and the label of each picture in an archive, or None if the file is a mere table."""
+    name = storage.suffix_name(path)
+    if name.endswith(TAR_SUFFIXES):
+        return tar_labels(path)
+    if not (name.endswith(".parquet") and (found := parquet_members(path))):
+        return None
+    members, table = found[0], ArrowTable(path, found[1], lambda cell: 0)
+    others = [column for column, heading in enumerate(table.headings) if heading not in PATH_HEADINGS]
+    return list(zip(members, table.column(_label_column(table, others))))
+
+
+def _table_labels(table: Table, names: _Names) -> Iterator[tuple[int, str, str, str]]:
+    """For each row that names a picture: its line, the cell, the picture's name, and the label, which may be empty."""
+    named, column, folder = table.picture_column(), None, os.path.dirname(_absolute(table.path))
+    for line, cells in table.rows():
+        cell = cell_at(cells, named)
         if not cell or (name := names.find(cell)) is None:
             continue
-        if name == _AMBIGUOUS:
-            raise GpuretError(f"{path}, line {line}: {cell!r} fits several pictures; give its folder and suffix too")
+        if name == _AMBIGUOUS:  # as when train and test each have a metadata.jsonl and a 0.png
+            name = names.find(f"{folder}/{cell}") or name
         if sum(map(bool, cells)) == 1:
+            yield line, cell, name, ""
             continue
-        column = _label_column(path, sheet, cells) if column is None else column
-        if any(cells[max(len(sheet.headings), sheet.column + 1, column + 1) :]):
+        if column is None:
+            column = _label_column(table, [one for one, other in enumerate(cells) if other and one != named])
+        if any(cells[max(len(table.headings), named + 1, column + 1) :]):
             raise GpuretError(
-                f"{path}, line {line} has more cells than the header; quote labels that hold the delimiter"
+                f"{table.place(line)} has more cells than the header; quote labels that hold the delimiter"
             )
-        label = " ".join(unicodedata.normalize("NFC", cell_at(cells, column)).split())
-        if label and given.setdefault(name, label) != label:
-            raise GpuretError(f"{path}, line {line}: {cell!r} is both {given[name]!r} and {label!r}; keep one")
-    if not given:
-        raise GpuretError(f"{path} gives none of the pictures a label; add a column headed 'label'")
-    return given
+        yield line, cell, name, cell_at(cells, column)
 
 
-def _label_column(path: Path, sheet: Sheet, cells: list[str]) -> int:
-    for heading in LABEL_HEADINGS:
-        if heading in sheet.headings:
-            return sheet.headings.index(heading)
-    others = [column for column, cell in enumerate(cells) if cell and column != sheet.column]
+def _label_column(table: Table, others: list[int]) -> int:
+    if (column := table.headed(LABEL_HEADINGS)) is not None:
+        return column
     if len(others) != 1:
-        raise GpuretError(f"{path} has {len(others)} columns beside the paths; head the one to use 'label'")
+        raise GpuretError(f"{table.path} has {len(others)} columns beside the pictures; head the one to use 'label'")
     return others[0]
 
 
-def _check_spellings(path: Path, labels: Iterable[str]) -> None:
+def _tidied(label: str) -> str:
+    """With single spaces. Tabs and line breaks stay, for `_check_spellings` to see."""
+    return re.sub(r"[^\S\t\n\r]+", " ", unicodedata.normalize("NFC", label).strip())
+
+
+def _check_spellings(path: str, labels: Iterable[str]) -> None:
     spellings: dict[str, str] = {}
-    for label in labels:
-        if (other := spellings.setdefault(_plain_spelling(label), label)) != label:
-            raise GpuretError(f"{path} has the labels {other!r} and {label!r}; spell them alike, or further apart")
+    for label in sorted(labels, key=lambda label: bool(_BREAK.search(label))):
+        # A tab or a line break may have slipped into a word, between two, or in front of a note.
+        parts = _BREAK.split(label)
+        others = [spellings.get(_plain_spelling(text)) for text in ("".join(parts), parts[0]) if len(parts) > 1]
+        for other in filter(None, [*others, spellings.setdefault(_plain_spelling(" ".join(parts)), label)]):
+            if other != label:
+                raise GpuretError(f"{path} has the labels {other!r} and {label!r}; spell them alike, or further apart")
 
 
 def _plain_spelling(label: str) -> str:

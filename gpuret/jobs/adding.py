@@ -13,12 +13,10 @@ from gpuret.jobs.absence import Absence
 from gpuret.jobs.fingerprints import Fingerprinter
 from gpuret.jobs.moves import Reattacher, follow_files
 from gpuret.jobs.selection import Selection
-from gpuret.methods.vectors import NO_PICTURES, Vectors
 from gpuret.pipeline.assembly import Batch
 from gpuret.pipeline.extract import extract
 from gpuret.pipeline.scheduler import Scheduler
 from gpuret.runtime.device import Resources
-from gpuret.runtime.errors import require
 from gpuret.runtime.ranks import Team
 from gpuret.runtime.threads import single_core_pool
 from gpuret.sources.digests import ABSENT
@@ -39,7 +37,6 @@ class Adding:
     """
 
     def __init__(self, collection: Collection, folder: Folder | None = None, team: Team | None = None) -> None:
-        require(not isinstance(collection.settings.method, Vectors), f"{NO_PICTURES}, to gpuret import")
         self._collection, self._folder, self._team = collection, folder, team or Team()
         self._table = collection.table
         """The rows as the job found them, but with the files that have moved under their new names."""
@@ -63,7 +60,7 @@ class Adding:
     ) -> None:
         """Read and record. The arguments are those of `Index.add`."""
         collection, settings = self._collection, self._collection.settings
-        with closing(Scheduler(settings.method, resources, workers)) as scheduler:
+        with closing(Scheduler(settings.extractor, resources, workers)) as scheduler:
             fingerprints = Fingerprinter([self._table], scheduler)
             self.lister.reattach = Reattacher(collection, fingerprints)
             self.lister.has_archive = self.selection.has_archive
@@ -71,7 +68,7 @@ class Adding:
             lister.naming, lister.patterns = self.selection.naming(keys), Patterns(include, exclude)
             batches = extract(
                 images,
-                settings.method,
+                settings.extractor,
                 settings.rules,
                 resources,
                 ranges=collection.value_ranges(value_range),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from gpuret.jobs.merging import merge as merge_collections
-from gpuret.methods import Vectors, check_registered, options_of
+from gpuret.methods import check_registered, options_of
 from gpuret.methods.plugins import MissingMethod
 from gpuret.runtime.errors import require
 from gpuret.runtime.files import PathLike
@@ -142,7 +142,8 @@ def describe_index(path: PathLike) -> list[tuple[str, object]]:
         state = "complete" if manifest.is_complete else "unfinished: run gpuret index again"
     left_out, method = int(table.files["left_out"].sum()), collection.settings.method
     # Imported vectors have no use for the picture rules.
-    settings = {"method": method.name, **options_of(method)} if isinstance(method, Vectors) else manifest.settings
+    has_vectors = collection.settings.input == "vectors"
+    settings = {"method": method.name, **options_of(method)} if has_vectors else manifest.settings
     return [
         ("rows", len(table)),
         ("pictures", len(table.names)),

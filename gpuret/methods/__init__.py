@@ -34,26 +34,35 @@ def is_built_in(name: str) -> bool:
 
 def _class_named(name: str) -> type[Method] | None:
     try:
-        return Vectors if name == Vectors.name else METHODS.get(name) or load_plugin(name)
+        return METHODS.get(name) or load_plugin(name)
     except LookupError:
         return None
 
 
 def make_method(method: str | Method, options: dict[str, Any]) -> Method:
     """The method of that name, or a copy of that object, with some options set. Raises UsageError."""
+    is_vectors = getattr(method, "name", method) == Vectors.name
+    require(not is_vectors, "imported vectors describe no pictures; index them with gpuret import or from_vectors")
     kind = type(method) if isinstance(method, Method) else _class_named(method) if isinstance(method, str) else None
     if kind is None:
         raise UsageError(f"method {method!r} is not one of {', '.join(method_names())}")
-    known = [field.name for field in fields(kind)]
-    for option in options:
-        require(option in known, f"{kind.name} has no option {option!r}; it has {', '.join(known) or 'none'}")
+    _check_options(kind, options)
     if isinstance(method, Method):
         return replace(method, **options) if options else method
     return kind(**options)
 
 
-def stored_method(name: str, options: dict[str, Any]) -> Method:
+def _check_options(kind: type[Method | Vectors], options: dict[str, Any]) -> None:
+    known = [field.name for field in fields(kind)]
+    for option in options:
+        require(option in known, f"{kind.name} has no option {option!r}; it has {', '.join(known) or 'none'}")
+
+
+def stored_method(name: str, options: dict[str, Any]) -> Method | Vectors:
     """The method that a stored index names, or a MissingMethod if it is another package's and cannot be had."""
+    if name == Vectors.name:
+        _check_options(Vectors, options)
+        return Vectors(**options)
     try:
         if kind := _class_named(name):
             return make_method(name, kind.earlier_options | options)
@@ -65,16 +74,16 @@ def stored_method(name: str, options: dict[str, Any]) -> Method:
     return MissingMethod(name, options, reason)
 
 
-def options_of(method: Method) -> dict[str, Any]:
+def options_of(method: Method | Vectors) -> dict[str, Any]:
     """A method's options, as an index stores them."""
     return method.stored_options if isinstance(method, MissingMethod) else asdict(method)
 
 
-def check_registered(method: Method) -> None:
+def check_registered(method: Method | Vectors) -> None:
     """Raise GpuretError unless a stored index, which holds only the method's name, would open with its class."""
     if isinstance(method, MissingMethod):
         method.refuse()
     kind = type(method)
     advice = f"give {kind.__name__} a name of its own, and add it to gpuret.methods.METHODS under that name"
-    is_known = _class_named(getattr(kind, "name", "")) is kind
+    is_known = kind is Vectors or _class_named(getattr(kind, "name", "")) is kind
     require(is_known, f"an index can only be stored with a known method; {advice}")

@@ -59,13 +59,28 @@ def file_name(url: str, whole_query: bool = False) -> str:
     Parameters that only grant access are left out of the hash, unless `whole_query`.
     """
     _, path, query = split(url)
-    name = path.rpartition("/")[2]
-    parameters = [(one.partition("=")[0], one) for one in query.split("&") if one]
-    if not whole_query:
-        is_azure = any(key == "sig" for key, _ in parameters)
-        parameters = [
-            x for x in parameters if not (_ACCESS.fullmatch(x[0]) or (is_azure and _AZURE_ACCESS.fullmatch(x[0])))
-        ]
-    if not parameters:
-        return name
-    return f"{name}~{hashlib.sha256(repr(sorted(parameters)).encode()).hexdigest()[:16]}"
+    name, parameters = path.rpartition("/")[2], _parameters(query, whole_query)
+    return f"{name}~{hashlib.sha256(ascii(sorted(parameters)).encode()).hexdigest()[:16]}" if parameters else name
+
+
+def as_path(url: str) -> str:
+    """A URL's host, folders and `file_name`, joined by slashes. The key of its file is the end of this."""
+    host, path, _ = split(url)
+    return "/".join(filter(None, [host.partition("://")[2], path.rpartition("/")[0], file_name(url)]))
+
+
+def without_access(url: str) -> str:
+    """A URL as it was written, less its password and the parameters that only grant access."""
+    start, _, query = url.partition("?") if is_web(url) else (url, "", "")
+    start, kept = re.sub(r"://[^/]*@", "://", start, count=1), "&".join(_parameters(query))
+    return f"{start}?{kept}" if kept else start
+
+
+def _parameters(query: str, with_access: bool = False) -> list[str]:
+    keys = {one: one.partition("=")[0] for one in query.split("&") if one}
+    is_azure = "sig" in keys.values()
+    return [
+        one
+        for one, key in keys.items()
+        if with_access or not (_ACCESS.fullmatch(key) or (is_azure and _AZURE_ACCESS.fullmatch(key)))
+    ]

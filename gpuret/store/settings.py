@@ -1,11 +1,12 @@
 """Everything that, with a picture, determines its features."""
 
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 from gpuret.decode.rules import Rules
 from gpuret.methods import Method, make_method, options_of, stored_method
-from gpuret.runtime.errors import require
+from gpuret.methods.vectors import NO_PICTURES, Vectors
+from gpuret.runtime.errors import UsageError, require
 
 
 def given_values(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -20,13 +21,33 @@ _RULES = [field.name for field in fields(Rules)]
 class Settings:
     """A method with its options, and the picture rules."""
 
-    method: Method
+    method: Method | Vectors
     rules: Rules
 
+    @property
+    def input(self) -> Literal["pictures", "vectors"]:
+        """The kind of thing that is added to the index, and that it is searched with."""
+        return "vectors" if isinstance(self.method, Vectors) else "pictures"
+
+    @property
+    def extractor(self) -> Method:
+        """The method, if the input is pictures. Raises UsageError."""
+        if isinstance(self.method, Vectors):
+            raise UsageError(f"{NO_PICTURES}, to gpuret import")
+        return self.method
+
+    @property
+    def vectors(self) -> Vectors:
+        """The method, if the input is vectors."""
+        assert isinstance(self.method, Vectors)
+        return self.method
+
     def __post_init__(self) -> None:
+        if self.input == "vectors":
+            return
         for name in {field.name for field in fields(self.method)} & {"method", *_RULES}:
             require(False, f"{type(self.method).__name__}'s option {name!r} is one of gpuret's settings; rename it")
-        least = self.method.min_side
+        least = self.extractor.min_side
         for name in ("tile", "max_side"):
             side = getattr(self.rules, name)
             require(
@@ -50,12 +71,12 @@ class Settings:
 
     def pinned(self) -> "Settings":
         """With the method as an index records it: see `Method.pinned`."""
-        return replace(self, method=self.method.pinned())
+        return replace(self, method=self.extractor.pinned())
 
     @property
     def gray(self) -> bool:
         """Whether the method sees luminance only."""
-        return self.rules.gray or self.method.gray
+        return self.rules.gray or (self.input == "pictures" and self.extractor.gray)
 
     def difference(self, other: "Settings", *, ignoring: tuple[str, ...] = ()) -> str | None:
         """The first setting that differs, in words.

@@ -10,7 +10,6 @@ from scipy import ndimage
 
 from gpuret.decode.rules import Box, Range
 from gpuret.index import Index
-from gpuret.methods import Vectors
 from gpuret.queries import Queries
 from gpuret.report.overlays import Outline, Overlay
 from gpuret.report.page import LARGE_COST, MAX_PICTURES, Card, Report, Section
@@ -68,7 +67,7 @@ def locate(
     require(k <= MAX_REGIONS, f"k={k} is more than {MAX_REGIONS:,} regions; use search to rank that many tiles")
     now = index.snapshot()
     require(len(now.table), "the index is empty; add pictures to it")
-    require(not isinstance(index.method, Vectors), "imported vectors have no regions to locate; use search")
+    require(index.settings.input == "pictures", "imported vectors have no regions to locate; use search")
     pictures = Pictures.of_index(now)
     _, found = Pictures.of_queries(now, queries, value_range, box=box, workers=workers, strict=strict)
     result = Locations([], found.skipped, [], [], now.shown_queries(found), pictures)

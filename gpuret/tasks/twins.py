@@ -4,7 +4,6 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
-from gpuret.methods import Vectors
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.tensors import as_slice, spans
 from gpuret.snapshot import Snapshot
@@ -66,7 +65,7 @@ def _pairs(now: Snapshot, indexed: Pictures, asking: Pictures, features: Feature
 
 def _are_alike(now: Snapshot, features: FeatureTable, mine: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """Whether each of P rows has the features of its counterpart in the index, (P,)."""
-    rounding = 0 if isinstance(now.collection.settings.method, Vectors) else _ROUNDING
+    rounding = 0 if now.collection.settings.input == "vectors" else _ROUNDING
     room = min(_BYTES_AT_ONCE, now.engine.resources.share("block"))
     are_alike, step = np.ones(len(mine), bool), max(1, room // (8 * features.row_bytes))
     for span in map(as_slice, spans(len(mine), step)):

@@ -37,6 +37,7 @@ def labels(tmp_path):
         "id,file,label\n0,3.png,0\n1,2.png,0\n2,1.png,1\n3,0.png,1\n",
         "D:\\train\\0,1\ntrain/1,1\n2.png,0\n3,0\n",
         "train/0.png 1\ntrain/1.png 1\ntrain/2.png  0\ntrain/3.png 0\n",
+        "1 data/train/0.png\n1 data/train/1.png\n0 data/train/2.png\n0 data/train/3.png\n",
         "'0.png','1'\n'1.png','1'\n'2.png','0'\n'3.png','0'\n",
         "path;label;size\n0.png;1;0,5\n1.png;1;0,5\n2.png;0;0,5\n3.png;0;0,5\n",
     ],
@@ -86,6 +87,10 @@ def test_partial_labels(labels):
         ("a", "a."),
         ("1", "\uff11"),
         ("1", "1.0"),
+        ("bark", '"ba\trk"'),
+        ('"ba\r\nrk"', "bark"),
+        ("red oak", '"red\noak"'),
+        ('"oak\nsecond line"', "oak"),
     ],
 )
 def test_labels_that_differ_only_in_spelling_are_an_error(pair, labels):
@@ -96,6 +101,10 @@ def test_labels_that_differ_only_in_spelling_are_an_error(pair, labels):
 @pytest.mark.parametrize("pair", ["a A", "A+ A-", "C C++", "1 -1", "1.5 15", ".5 5", "1.1 1.10", "<5 >5", "? !"])
 def test_labels_that_differ_in_a_sign_are_different(pair, labels):
     assert labels("0.png;{}\n1.png;{}\n".format(*pair.split()), NAMES[:2]) == pair.split()
+
+
+def test_a_line_break_that_a_label_always_has_is_a_space(labels):
+    assert labels('0.png,"oak\nred"\n1.png,"oak\nwhite"\n', NAMES[:2]) == ["oak red", "oak white"]
 
 
 def test_one_class_cannot_be_evaluated():

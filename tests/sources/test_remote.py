@@ -18,7 +18,7 @@ import tifffile
 from PIL import Image
 
 import gpuret
-from bench.servers import SeaweedFS, WebServer, free_ports
+from bench.servers import SeaweedFS, free_ports
 from gpuret import Index, index_into
 from tests.pictures import assert_same_index, texture, textures, write_folder
 
@@ -31,14 +31,6 @@ def only_loopback(monkeypatch):
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon", "endpoint_url": nowhere, "project": "test"})
     monkeypatch.setattr("gpuret.sources.remote.client.FIRST_PAUSE", 0.01)
-
-
-@pytest.fixture
-def web(folder):
-    """Serves the folder's parent, so that its pictures are below /pictures."""
-    server = WebServer(folder.parent)
-    yield server
-    server.stop()
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +53,7 @@ def bucket(seaweed, folder, monkeypatch):
         wanted = {f"{place}/{one.relative_to(folder)}": one.read_bytes() for one in folder.rglob("*") if one.is_file()}
         for gone in set(files.find(place)) - set(wanted):
             files.rm_file(gone)
-        files.pipe(wanted)
+        files.pipe(wanted, batch_size=1)
         return f"s3://{place}"
 
     return upload
@@ -272,7 +264,7 @@ def test_an_s3_server_stops_in_mid_job(seaweed, bucket, folder, tmp_path, cli, m
     stop_then_resume(bucket(), seaweed.stop, seaweed.start, tmp_path / "i", expected, cli, monkeypatch)
 
 
-def test_a_dead_host_in_a_list_of_several_costs_only_its_files(web, tmp_path):
+def test_a_dead_host_in_a_list_of_several_costs_only_its_files(web, folder, tmp_path):
     dead = f"http://127.0.0.1:{free_ports(1)[0]}"
     urls = [f"{web.url}/pictures/kind0/0.png", f"{web.url}/pictures/kind0/none.png", f"{dead}/a.png", f"{dead}/b.png"]
     (tmp_path / "list.txt").write_text("\n".join(urls))
@@ -342,6 +334,17 @@ def test_a_bucket_of_google_cloud_storage(web, folder, monkeypatch):
     index = Index.build("gs://data/pictures", "weibull", workers=1)
     assert_same_index(index, Index.build(folder, "weibull"))
     assert index.search("gs://data/pictures/kind1/0.png", 1).distances.item() < 1e-5
+
+
+def test_labels_and_keys_may_be_signed_urls(web, folder, tmp_path):
+    paths = sorted(folder.glob("*/*"))
+    urls = [f"{web.url}/pictures/{path.relative_to(folder)}?w=2&X-Amz-Signature=hush" for path in paths]
+    (tmp_path / "list.csv").write_text("url,label\n" + "".join(f"{url},{n // 4}\n" for n, url in enumerate(urls)))
+    listed, expected = f"{web.url}/list.csv?token=hush", [str(n // 4) for n in range(12)]
+    index = Index.build(listed, "weibull")
+    vectors = Index.from_vectors(index.features["scale"], keys=listed)
+    assert vectors.keys == [url.partition("&")[0] for url in urls]
+    assert gpuret.labels_for(index, listed) == gpuret.labels_for(vectors, listed) == expected
 
 
 def test_mistakes_are_named(folder, tmp_path, cli, monkeypatch):
