@@ -91,7 +91,7 @@ def extract_in_order(
         for batch in batches:
             ranges, skipped = batch.ranges, skipped | batch.errors
             if batch.features:
-                tables.append(RowTable.of_batch(batch, bool(ranges.rules.tile)))
+                tables.append(RowTable.of_batch(batch, bool(ranges.rules.tile) or extractor.gives_boxes))
                 with true_float32():
                     features.append(convert(batch.features))
     SkipReporter(lister.roots, strict=not tables).report(skipped)

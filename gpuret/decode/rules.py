@@ -51,6 +51,7 @@ class Rules:
         check_fields(self)
         low, high = self.value_range or (0, 1)
         require(-math.inf < low < high < math.inf, f"range {low:g}:{high:g} must be finite, with LO below HI")
+        require(math.isfinite(self.no_data or 0), "NaN and infinity are always missing; leave out no_data")
         require(self.bands is None or len(self.bands) in (1, 3), f"bands={self.bands} must name 1 or 3 bands")
         require(self.edges or self.tile, "leaving out the edges needs tile; a whole picture is seen to its edges")
         if self.stride:

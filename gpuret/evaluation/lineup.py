@@ -15,6 +15,7 @@ from gpuret.decode.pixels import with_channels
 from gpuret.methods.base import Framing, Method, pick_framings
 from gpuret.pipeline.stages import check_rows
 from gpuret.runtime.device import true_float32
+from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
 
 
@@ -52,6 +53,9 @@ class Lineup(Method):
     name = "one of the methods"
 
     methods: tuple[Method, ...]
+
+    def validate(self) -> None:
+        require(not any(method.gives_boxes for method in self.methods), "a method that gives boxes cannot be compared")
 
     @cached_property
     def stopwatch(self) -> Stopwatch:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,6 +62,18 @@ class Extractor(ABC):
     def convolves(self) -> bool:
         """Whether it may run torch's convolutions in float32. On a card, cuDNN's TF32 is then turned off for it."""
         return False
+
+    @property
+    def gives_boxes(self) -> bool:
+        """Whether it overrides `boxes`."""
+        return type(self).boxes is not Extractor.boxes
+
+    def boxes(self, height: int, width: int) -> np.ndarray:
+        """The left, top, width and height (R, 4) of the rows that a picture or tile of that size gives.
+
+        By default it gives one. Override this for several, with different corners: features are then (B * R, ...).
+        """
+        return np.array([(0, 0, width, height)])
 
     @abstractmethod
     def extract(self, pixels: Tensor) -> Features:

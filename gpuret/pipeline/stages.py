@@ -30,7 +30,7 @@ BATCH_BYTES = 32 << 20
 def check_rows(extractor: Extractor, features: Features, count: int) -> None:
     """Raise UsageError unless an extractor has given features for `count` rows."""
     has_rows = isinstance(features, dict) and features and all(x.shape[:1] == (count,) for x in features.values())
-    require(has_rows, f"{type(extractor).__name__} must give features with one row for each picture, in a dict")
+    require(has_rows, f"{type(extractor).__name__} must give features with one row for each picture or box, in a dict")
 
 
 class Stages:
@@ -126,11 +126,11 @@ class Stages:
 
         def work(some: list[Piece]) -> None:
             features = self._extractor.extract_mixed([method_pixels(piece, self._gray) for piece in some])
-            origins = np.concatenate([piece.origins for piece in some])
+            origins = np.concatenate([self._origins(piece) for piece in some])
             check_rows(self._extractor, features, len(origins))
             # A feature may be a view of the pixels, whose memory is about to be reused.
             found.append((origins, {name: value.clone() for name, value in features.items()}))
-            self._row_bytes = row_bytes(features)
+            self._row_bytes = row_bytes(features) * len(origins) // sum(len(piece.origins) for piece in some)
 
         def halves(some: list[Piece]) -> list[list[Piece]]:
             count = sum(len(piece.origins) for piece in some)
@@ -149,3 +149,18 @@ class Stages:
             for parcel in parcels:
                 parcel.release()
         return found
+
+    def _origins(self, piece: Piece) -> np.ndarray:
+        """Those of the rows that the extractor gives for each picture or tile of a piece."""
+        if not self._extractor.gives_boxes:
+            return piece.origins
+        size = piece.pixels.shape[2:4]
+        is_whole = (piece.origins["height"] == size[0]).all() and (piece.origins["width"] == size[1]).all()
+        require(is_whole, "a picture is too large for a method that gives boxes to take it whole; give --tile")
+        boxes = np.asarray(self._extractor.boxes(*size), np.int32)
+        require(len(np.unique(boxes[:, :2], axis=0)) == len(boxes), "a method's boxes must have different corners")
+        origins = piece.origins.repeat(len(boxes)).reshape(-1, len(boxes))
+        origins["left"] += boxes[:, 0]
+        origins["top"] += boxes[:, 1]
+        origins["width"], origins["height"] = boxes[:, 2], boxes[:, 3]
+        return origins.ravel()

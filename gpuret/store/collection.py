@@ -45,7 +45,7 @@ class Collection:
         """The names of the folder's files that are known to be damaged."""
         self.unlisted_rows = 0
         """Rows of damaged shards of which not even the names are known."""
-        self._state = Change(RowTable.empty(bool(settings.rules.tile)))
+        self._state = Change(RowTable.empty(settings.has_boxes))
         self._unapplied: list[Change] = []
         self._segments: list[Segment] = []
         """What shards hold, slot by slot. For a calibrated method these are its statistics, not its features."""
@@ -339,7 +339,7 @@ def _unpickled(
     self, churn = Collection(settings, manifest), manifest.churn
     for rows, features in batches:
         self.record(Change(rows), features)
-    self.record(Change(RowTable.empty(bool(settings.rules.tile)), skipped=skipped))
+    self.record(Change(RowTable.empty(settings.has_boxes), skipped=skipped))
     manifest.churn, self._revisions = churn, revisions
     if projection and isinstance(settings.method, Calibrated):
         self.projection = Projection(settings.method, *projection)

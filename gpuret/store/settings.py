@@ -74,6 +74,11 @@ class Settings:
         return replace(self, method=self.extractor.pinned())
 
     @property
+    def has_boxes(self) -> bool:
+        """Whether a row is a box in a picture: a tile, or one of the method's own."""
+        return bool(self.rules.tile) or (self.input == "pictures" and self.extractor.gives_boxes)
+
+    @property
     def gray(self) -> bool:
         """Whether the method sees luminance only."""
         return self.rules.gray or (self.input == "pictures" and self.extractor.gray)

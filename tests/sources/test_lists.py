@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import gpuret
-from gpuret.decode.rules import Rules
 from gpuret.report.tables import write_csv
 from gpuret.runtime.files import atomic
 
@@ -20,7 +19,7 @@ def labels(tmp_path):
     def read(text, keys=NAMES, pictures=None, **options):
         if text is not None:
             (tmp_path / "labels.csv").write_bytes(os.fsencode(text))
-        index = SimpleNamespace(keys=keys, pictures=pictures or keys, settings=SimpleNamespace(rules=Rules()))
+        index = SimpleNamespace(keys=keys, pictures=pictures or keys, settings=SimpleNamespace(has_boxes=False))
         return gpuret.labels_for(index, tmp_path / "labels.csv", **options)
 
     return read
