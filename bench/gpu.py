@@ -157,7 +157,9 @@ def vector_neighbours(run: Run) -> None:
 
     def search() -> None:
         results.append(
-            Engine(real.method.distance, FeatureTable.of({"vector": x}), Resources.choose(run.device)).knn(request)
+            Engine(real.method.distance, FeatureTable.of({"vector": x}), Resources.choose(run.device)).search(
+                None, request
+            )
         )
 
     seconds, half_squares = run.seconds(search, 1), (x * x).sum(1) / -2

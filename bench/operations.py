@@ -190,7 +190,7 @@ def vector_search(run: Run) -> None:
         faiss.IndexFlatL2(64),
     )
     flat.add(x.numpy())
-    ours = run.once(lambda: engine.knn(Request(16, None, None, None)))
+    ours = run.once(lambda: engine.search(None, Request(16)))
     run.record(
         "exact knn of 100,000 resampled signatures",
         seconds=ours,

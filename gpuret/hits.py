@@ -1,7 +1,7 @@
 """The result of a search."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import IO, TYPE_CHECKING, Any
 
@@ -34,11 +34,12 @@ class Hits:
     the entries from `indptr[i]` to `indptr[i + 1]`.
     """
 
-    distances: Tensor
-    indices: Tensor
-    indptr: Tensor | None
     shown_queries: Shown = field(repr=False)
     shown_rows: Shown = field(repr=False)
+    distances: Tensor
+    indices: Tensor
+    indptr: Tensor | None = None
+    _: KW_ONLY
     leaves_self_out: bool = field(default=False, repr=False)
     """Whether query i is row i, and is not among its own hits."""
     skipped: dict[str, str] = field(default_factory=dict)

@@ -25,11 +25,13 @@ from gpuret.methods import Method, Vectors
 from gpuret.report.outputs import check_output, output_file, output_suffix
 from gpuret.runtime.device import DeviceLike, Resources, cpu_by_default, true_float32
 from gpuret.runtime.errors import UsageError, require
+from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.files import PathLike
 from gpuret.runtime.ranks import Team
 from gpuret.runtime.tensors import Features, take
-from gpuret.search.engine import Engine, Request, Result
+from gpuret.search.engine import Engine, Request
 from gpuret.search.matrix import blocks, matrix
+from gpuret.search.results import Result
 from gpuret.snapshot import Snapshot
 from gpuret.sources.objects import Images
 from gpuret.sources.patterns import Globs
@@ -360,8 +362,8 @@ class Index:
                 raise UsageError(f"{query} is a key and not a file; search for it with --key, or search_keys")
         found = now.extract(queries, value_range, box=box, workers=workers, strict=strict)
         with true_float32():
-            result = now.engine.search(found.features, found.sizes, request)
-        return Hits(*result, now.shown_queries(found), now.shown, skipped=found.skipped)
+            result = now.engine.search(FeatureTable.of(found.features), request, found.sizes)
+        return Hits(now.shown_queries(found), now.shown, *result, skipped=found.skipped)
 
     def search_keys(
         self,
@@ -376,8 +378,8 @@ class Index:
         request, now = Request.checked(k, radius, shortlist, rerank), self.snapshot()
         rows = now.keys.rows([keys] if isinstance(keys, str) else list(keys))
         with true_float32():
-            result = now.engine.search(now.engine.features.take(rows), [1] * len(rows), request)
-        return Hits(*result, now.shown.subset(rows), now.shown)
+            result = now.engine.search(FeatureTable.of(now.engine.features.take(rows)), request)
+        return Hits(now.shown.subset(rows), now.shown, *result)
 
     def knn(
         self,
@@ -394,8 +396,8 @@ class Index:
         """
         request, (now, columns) = _knn_request(k, radius, shortlist, rerank), self._with(other)
         with true_float32():
-            result = columns.engine.plan(columns.queries_from(now), request).complete()
-        return Hits(*result, now.shown, columns.shown, leaves_self_out=columns is now)
+            result = columns.engine.search(columns.queries_from(now), request)
+        return Hits(now.shown, columns.shown, *result, leaves_self_out=columns is now)
 
     def _with(self, other: "Index | None") -> tuple[Snapshot, Snapshot]:
         now = self.snapshot()
@@ -453,7 +455,7 @@ class Index:
 
         def finish(result: Result) -> None:
             nonlocal hits
-            hits = Hits(*result, now.shown, columns.shown, leaves_self_out=columns is now)
+            hits = Hits(now.shown, columns.shown, *result, leaves_self_out=columns is now)
             hits.save(path, overwrite)
 
         with true_float32():

@@ -12,8 +12,12 @@ def random_vectors(count, dims, seed=0):
     return torch.randn(count, dims, generator=torch.Generator().manual_seed(seed))
 
 
+def table_of(x):
+    return FeatureTable.of({"vector": x})
+
+
 def engine_of(x, memory="1G", distance=None):
-    return Engine(distance or Euclidean(), FeatureTable.of({"vector": x}), Resources.choose(x.device, memory))
+    return Engine(distance or Euclidean(), table_of(x), Resources.choose(x.device, memory))
 
 
 def brute_force(x, y):
@@ -28,10 +32,10 @@ def assert_exact(result, queries, x, request):
     distances, columns = matrix.sort(dim=1, stable=True)
     if request.k is None:
         inside = distances.float() <= request.radius
-        assert result[2].diff().tolist() == inside.sum(1).tolist()
+        assert result.offsets.diff().tolist() == inside.sum(1).tolist()
         distances, columns = matrix.float().sort(dim=1, stable=True)
         distances, columns = distances[inside], columns[inside]
     else:
         distances, columns = distances[:, : request.k], columns[:, : request.k]
-    assert torch.equal(result[1], columns)
-    torch.testing.assert_close(result[0], distances.float(), rtol=2e-7, atol=0)
+    assert torch.equal(result.columns, columns)
+    torch.testing.assert_close(result.distances, distances.float(), rtol=2e-7, atol=0)

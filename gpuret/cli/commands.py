@@ -28,6 +28,7 @@ from gpuret.report.page import Report, render, save_page
 from gpuret.report.result import TableResult, counted
 from gpuret.runtime.device import resolve_device
 from gpuret.runtime.errors import GpuretError, StoreError, require
+from gpuret.runtime.options import OptionText
 from gpuret.runtime.progress import log, size_text
 from gpuret.runtime.ranks import launched_team
 from gpuret.search.matrix import matrix
@@ -76,10 +77,11 @@ def _settings(args: Namespace) -> dict[str, Any]:
         except (ValueError, KeyError, TypeError) as error:
             raise GpuretError(f"{path} is not a file from gpuret tune ({error!r})") from None
         require(args.method in (None, values["method"]), f"{path} is for --method {values['method']}")
-    for name, _ in args.set:
+    for name, text in args.set:
         require(name not in vars(args) and name != "team", f"{name} is not an option of the method; see --help")
+        values[name] = OptionText(text)
     given = {"method": args.method, **_rules(args)}
-    return values | dict(args.set) | {name: value for name, value in given.items() if value is not None}
+    return values | {name: value for name, value in given.items() if value is not None}
 
 
 def _request(args: Namespace) -> dict[str, Any]:
@@ -251,7 +253,7 @@ def compare(args: Namespace) -> None:
     for setting, value in args.set:
         name, _, option = setting.rpartition(".")
         require(name in options, f"--set {setting} must start with one of the methods compared, as in signature.dims")
-        options[name][option] = value
+        options[name][option] = OptionText(value)
     methods = [make_method(name, options[name.replace("-", "_")]) for name in names]
     how = {
         "leave_out": args.leave_out,

@@ -1,7 +1,6 @@
 """The commands and their arguments."""
 
 import argparse
-import json
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -28,23 +27,11 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see {self.prog} --help")
 
 
-def _option(text: str) -> tuple[str, Any]:
+def _option(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not OPTION=VALUE")
-
-    def parsed(word: str) -> Any:
-        switch = {"on": "true", "yes": "true", "off": "false", "no": "false"}.get(word.lower(), word.lower())
-        try:
-            return json.loads(switch)
-        except ValueError:
-            return word
-
-    name = name.strip().replace("-", "_")
-    if name.rpartition(".")[2] == "model":  # a folder's name may look like a number or a list
-        return name, value
-    words = [parsed(word.strip()) for word in value.strip("[]()").split(",") if word.strip()]
-    return name, words[0] if len(words) == 1 else words
+    return name.strip().replace("-", "_"), value
 
 
 def _range(text: str) -> tuple[float, float]:

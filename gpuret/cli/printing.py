@@ -3,7 +3,6 @@
 import io
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -35,7 +34,10 @@ def print_whole(result: "TableResult | Hits", format: str) -> None:
 
 def print_brief(result: "TableResult") -> None:
     """Print a result's brief form as a table, without the empty columns."""
-    header, rows = result.brief()
+    _print_cells(*result.brief())
+
+
+def _print_cells(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     columns = [(name, cells) for name, *cells in zip(header, *rows) if any(cell is not None for cell in cells)]
     align = "".join("<" if any(isinstance(cell, str) for cell in cells) else ">" for _, cells in columns)
     print_table(zip(*([name, *map(_cell_text, cells)] for name, cells in columns)), align)
@@ -55,5 +57,6 @@ def print_hits(hits: "Hits") -> None:
 
 def print_figures(heading: str, rows: Iterable[tuple[str, "Figures"]]) -> None:
     """Print a table of retrieval scores, a row for each name."""
-    lines = [(name, *(f"{value:.2f}" for value in astuple(figures)[:5])) for name, figures in rows]
-    print_table([(heading, "retrieval rate %", "P@10 %", "P@20 %", "mAP %", "mean rank"), *lines], "<>>>>>")
+    from gpuret.evaluation.metrics import figures_table
+
+    _print_cells(*figures_table(heading, rows))

@@ -1,6 +1,6 @@
 """The symmetrised KL divergence of copula models, by Monte Carlo."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -43,7 +43,8 @@ class CopulaKL(Distance):
     """Compares `shape`, `scale` (N, p), `correlation` (N, p, p) and, unless `gaussian`, `dof` (N,).
 
     With several `levels`, each feature has a level axis after N and the divergences add. Every model turns
-    the same `samples` base points, which `estimator` and `seed` choose, into samples of its own.
+    the same `samples` base points, which `estimator` and `seed` choose, into samples of its own. With `precise`, the
+    features are float64 and get precise tables.
     """
 
     non_negative = True
@@ -54,6 +55,7 @@ class CopulaKL(Distance):
     samples: int
     estimator: str
     seed: int
+    precise: bool = field(default=False, repr=False)
 
     def _by_level(self, features: Features) -> list[Features]:
         if self.levels == 1:
@@ -64,41 +66,43 @@ class CopulaKL(Distance):
         """Log samples (N, p, samples) of one level's models."""
         shape = model["shape"]
         points = base_points(self.estimator, self.samples, shape.shape[1], self.seed, shape.device).to(shape)
-        return log_samples(model, points)
+        return log_samples(model, points, self.precise)
+
+    def scorers(self, features: Features) -> Features:
+        """The part of `prepare` that a model needs to score the samples of others."""
+        levels = enumerate(scorer_of(model, self.precise) for model in self._by_level(features))
+        return {f"{name}{level}": value for level, scorer in levels for name, value in scorer._asdict().items()}
 
     def prepare(self, features: Features) -> Features:
-        prepared = _MARGINS.prepare(features)
+        prepared = _MARGINS.prepare(features) | self.scorers(features)
+        prepared |= {f"samples{level}": self.draw(model) for level, model in enumerate(self._by_level(features))}
         rows = torch.arange(len(features["shape"]), device=features["shape"].device)
-        prepared["own"] = features["shape"].new_zeros(len(rows))
-        for level, model in enumerate(self._by_level(features)):
-            scorer, samples = scorer_of(model), self.draw(model)
-            prepared["own"] += mean_density(scorer, samples, (rows, rows), self.gaussian, self._sampled)
-            prepared |= {f"{name}{level}": value for name, value in scorer._asdict().items()}
-            prepared[f"samples{level}"] = samples
-        return prepared
+        return prepared | {"own": self.cross(prepared, prepared, (rows, rows))}
 
     @property
-    def _sampled(self) -> bool:
+    def samples_margins(self) -> bool:
         """Whether the margins are sampled. Random draws need that, for the two parts' errors to cancel."""
         return self.estimator == "random"
 
-    def _cross(self, scoring: Features, sampled: Features, pairs: Pairs | None) -> Tensor:
+    def cross(self, scoring: Features, sampled: Features, pairs: Pairs | None) -> Tensor:
+        """The `mean_density` of N `scorers` over the samples of M prepared models: (N, M), or (P,) for listed pairs."""
+
         def at(level: int) -> Tensor:
             models = Models(*(scoring[f"{name}{level}"] for name in Models._fields))
-            return mean_density(models, sampled[f"samples{level}"], pairs, self.gaussian, self._sampled)
+            return mean_density(models, sampled[f"samples{level}"], pairs, self.gaussian, self.samples_margins)
 
         return sum(map(at, range(1, self.levels)), at(0))
 
     def score(self, a: Features, b: Features) -> Tensor:
-        forward = self._cross(a, b, None)
-        backward = forward if a is b else self._cross(b, a, None)
+        forward = self.cross(a, b, None)
+        backward = forward if a is b else self.cross(b, a, None)
         out = (a["own"][:, None] + b["own"]).sub_(forward).sub_(backward.T).mul_(0.5)
-        return out if self._sampled else out.add_(_MARGINS.score(a, b))
+        return out if self.samples_margins else out.add_(_MARGINS.score(a, b))
 
     def score_pairs(self, a: Features, b: Features, rows: Tensor, columns: Tensor) -> Tensor:
-        crossed = self._cross(a, b, (rows, columns)) + self._cross(b, a, (columns, rows))
+        crossed = self.cross(a, b, (rows, columns)) + self.cross(b, a, (columns, rows))
         out = (a["own"][rows] + b["own"][columns]).sub_(crossed).mul_(0.5)
-        return out if self._sampled else out.add_(_MARGINS.score_pairs(a, b, rows, columns))
+        return out if self.samples_margins else out.add_(_MARGINS.score_pairs(a, b, rows, columns))
 
     def proxy(self) -> Distance:
         return GaussianProxy()

@@ -156,8 +156,7 @@ class Comparison(TableResult):
 
     def rows(self) -> Iterator[Sequence[Any]]:
         for name, entry in self.entries.items():
-            figures = (getattr(entry.scores, field.name) for field in fields(Figures))
-            yield name, *figures, *(getattr(entry, field.name) for field in fields(Entry)[2:])
+            yield name, *entry.scores.values(), *(getattr(entry, field.name) for field in fields(Entry)[2:])
 
     def brief(self) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
         header = "method", "rate %", "P@10 %", "P@20 %", "mAP %", "mean rank", "index s", "rank s", "bytes", "on disk"

@@ -1,7 +1,7 @@
 """Retrieval scores as both papers define them: every row ranks the whole database, with ranks from 1."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from decimal import Decimal
 from os import PathLike
@@ -19,6 +19,7 @@ from gpuret.runtime.device import cpu_by_default
 from gpuret.runtime.errors import require
 from gpuret.runtime.progress import progress
 from gpuret.runtime.tensors import as_slice, spans
+from gpuret.search.codes import columns_of
 from gpuret.search.diffusion import REACH
 from gpuret.search.engine import Engine, Request
 from gpuret.search.matrix import matrix
@@ -42,6 +43,16 @@ class Figures:
     mean_average_precision: float
     mean_rank: float
 
+    def values(self) -> list[float]:
+        """The five figures, in that order."""
+        return [getattr(self, one.name) for one in fields(Figures)]
+
+
+def figures_table(heading: str, named: Iterable[tuple[str, Figures]]) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
+    """The header and rows to print, with a row for each name."""
+    rows = ([name, *(Decimal(f"{x:.2f}") for x in figures.values())] for name, figures in named)
+    return (heading, "retrieval rate %", "P@10 %", "P@20 %", "mAP %", "mean rank"), rows
+
 
 @dataclass(frozen=True)
 class Scores(Figures, TableResult):
@@ -63,7 +74,7 @@ class Scores(Figures, TableResult):
 
     def rows(self) -> Iterator[Sequence[Any]]:
         for name, figures in (*self.per_class.items(), (None, self)):
-            yield name, *(getattr(figures, one.name) for one in fields(Figures))
+            yield name, *figures.values()
 
     def write(self, file: IO[str], format: str) -> None:
         if format == "json":
@@ -72,13 +83,7 @@ class Scores(Figures, TableResult):
             super().write(file, format)
 
     def brief(self) -> tuple[Sequence[str], Iterator[Sequence[Any]]]:
-        header, whole = (
-            ("class", "retrieval rate %", "P@10 %", "P@20 %", "mAP %", "mean rank"),
-            f"all {self.queries} queries",
-        )
-        return header, (
-            [whole if name is None else name, *(Decimal(f"{x:.2f}") for x in row)] for name, *row in self.rows()
-        )
+        return figures_table("class", [*self.per_class.items(), (f"all {self.queries} queries", self)])
 
     def summary(self) -> str:
         return f"The retrieval rate is {self.retrieval_rate:.1f}%, over {counted(self.queries, 'query', 'queries')}."
@@ -133,7 +138,7 @@ def _strips(source: Engine | Tensor, rows: Tensor, rerank: str | None) -> Iterat
             if rerank and engine:
                 device = engine.resources.device
                 near = (part[:, :REACH].to(device) for part in (distances, order))
-                order[:, :REACH] = engine.graph(Request.checked(None, None, None, rerank)).rerank(*near)[1]
+                order[:, :REACH] = columns_of(engine.graph().rerank(*near).sort(1).values)
             yield rows[span].to(order.device), order
             bar.update(len(order))
 
@@ -154,7 +159,7 @@ def evaluate(
     """
     source: Engine | Tensor
     if isinstance(distances, Index):
-        source = distances.engine
+        source, rerank = distances.engine, Request.checked(rerank=rerank).rerank
         labels = labels_for(distances, labels) if isinstance(labels, str | PathLike) else labels
     else:
         source = torch.as_tensor(distances).detach()

@@ -65,11 +65,11 @@ def flag(name: str, value: object) -> bool:
 
 
 def require_all(name: str, good: Tensor, problem: str, values: Tensor | None = None) -> None:
-    """Raise UsageError unless `good` is true everywhere. It names the first bad place, and its entry in `values`."""
+    """Raise UsageError unless `good` is true everywhere. It names the first bad index, and its entry in `values`."""
     if not good.all():
-        place = tuple(map(int, np.unravel_index(int(good.flatten().byte().argmin()), good.shape)))
-        value = "" if values is None else f" is {values[place].item():.9g}, but"
-        raise UsageError(f"{name}{list(place) if place else ''}{value} {problem}")
+        at = tuple(map(int, np.unravel_index(int(good.flatten().byte().argmin()), good.shape)))
+        value = "" if values is None else f" is {values[at].item():.9g}, but"
+        raise UsageError(f"{name}{list(at) if at else ''}{value} {problem}")
 
 
 def require_between(name: str, x: Tensor, above: float, below: float, problem: str) -> None:
@@ -91,22 +91,22 @@ def require_positive(name: str, x: Tensor, remedy: str = "") -> None:
 
 
 def broadcast_shape(shapes: dict[str, Sequence[int]], values_each: int = 1) -> torch.Size:
-    """The shape to which some leading axes broadcast, for a result with `values_each` in every place."""
-    described = " and ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+    """The shape to which some leading axes broadcast, for a result with `values_each` at every index."""
+    listed = " and ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
     try:
         shape = torch.broadcast_shapes(*shapes.values())
     except RuntimeError:
-        raise UsageError(f"the leading axes of {described} do not broadcast") from None
+        raise UsageError(f"the leading axes of {listed} do not broadcast") from None
     count = math.prod(shape) * values_each
-    require(count <= MAX_RESULTS, f"{described} ask for {count:,} values, and the limit is {MAX_RESULTS:,}")
+    require(count <= MAX_RESULTS, f"{listed} ask for {count:,} values, and the limit is {MAX_RESULTS:,}")
     return shape
 
 
 def common_device(tensors: dict[str, Tensor]) -> torch.device:
     """The one device of some tensors. As in torch, a single number on the CPU goes with any."""
     devices = {name: x.device for name, x in tensors.items() if x.ndim or not x.is_cpu}
-    described = " and ".join(f"{name} is on {device}" for name, device in devices.items())
-    require(len(set(devices.values())) <= 1, f"{described}; move them to one device")
+    listed = " and ".join(f"{name} is on {device}" for name, device in devices.items())
+    require(len(set(devices.values())) <= 1, f"{listed}; move them to one device")
     return next(iter(devices.values()), torch.device("cpu"))
 
 

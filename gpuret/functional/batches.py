@@ -14,14 +14,14 @@ Operation = Callable[..., Sequence[Tensor]]
 def in_blocks(operation: Operation, tensors: Sequence[Tensor], axes: int, elements: int) -> Sequence[Tensor]:
     """`operation(*tensors)`, run on blocks of their first `axes` axes, so that its temporaries stay small.
 
-    Those axes broadcast, and the results start with them too. A place in them takes `elements` in a temporary.
+    Those axes broadcast, and the results start with them too. An index into them takes `elements` in a temporary.
     """
     sizes = torch.broadcast_shapes(*(x.shape[:axes] for x in tensors))
-    places = max(1, working_elements(tensors[0].device) // max(1, elements))
-    if sizes.numel() <= places:
+    at_once = max(1, working_elements(tensors[0].device) // max(1, elements))
+    if sizes.numel() <= at_once:
         return operation(*tensors)
     axis = next(axis for axis, size in enumerate(sizes) if size > 1)
-    step = max(1, places // sizes[axis + 1 :].numel())
+    step = max(1, at_once // sizes[axis + 1 :].numel())
     count = math.ceil(sizes[axis] / step)
     blocks = zip(*(x.split(step, axis) if x.shape[axis] > 1 else [x] * count for x in tensors))
     return [torch.cat(parts, axis) for parts in zip(*(in_blocks(operation, one, axes, elements) for one in blocks))]

@@ -67,9 +67,9 @@ def fit_copula(x: Array, *, gaussian: bool = False) -> CopulaModel:
     def fit(block: Tensor) -> list[Tensor]:
         y = block.double().log()
         shape, log_scale = weibull.fit_converged(y, x.dtype)
-        z = y.sub_(log_scale[..., None]).mul_(shape[..., None])
+        z = weibull.standardised(y, shape, log_scale)
         sample = copula.Sample(z if precise else z.float(), precise=precise)
-        return [shape, log_scale.exp(), *([copula.fit_gaussian(sample)] if gaussian else copula.fit_student(sample))]
+        return [shape, log_scale.exp(), *copula.fit(sample, gaussian).values()]
 
     # A fit is thousands of small operations, so its blocks are larger than the cache.
     fitted = in_blocks(fit, [batch], 1, (dims * count + TABLE_ELEMENTS) // 4)

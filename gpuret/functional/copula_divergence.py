@@ -1,14 +1,15 @@
 """The KL divergence of copula models, by Monte Carlo, in either direction or both."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from gpuret.distances.copula import log_samples, scorer_of
+from gpuret.distances.copula import CopulaKL
 from gpuret.functional.arguments import broadcast_shape, common_device, flag, whole_number
 from gpuret.functional.batches import Pairing, in_blocks
 from gpuret.functional.copula import TABLE_ELEMENTS
@@ -16,68 +17,57 @@ from gpuret.functional.models import MAX_FLOAT32_MARGINS, CopulaModel, checked
 from gpuret.kernels import tables
 from gpuret.kernels.closed_form import directed_weibull_kl
 from gpuret.kernels.copula import log_normaliser
-from gpuret.kernels.density import Pairs, mean_density
 from gpuret.kernels.matrices import cholesky
 from gpuret.methods.copula import Copula
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import require
 from gpuret.runtime.memory import working_elements
-from gpuret.runtime.tensors import Features, as_slice, spans
+from gpuret.runtime.tensors import Features, as_slice, move, spans
 from gpuret.stats import student
-from gpuret.stats.points import base_points
 
 MAX_SAMPLES, MAX_SAMPLED_VALUES = 1 << 21, 1 << 26  # of one model
 DIRECTED_SAMPLES = 4096  # the errors of the two directions mostly cancel in their mean, so one alone needs more
 
 
-@dataclass(frozen=True)
-class _Estimator:
-    """KL(a||b) as the mean of log a - log b over samples of a."""
+def _directed(distance_for: Callable[..., CopulaKL], a: Features, b: Features) -> Tensor:
+    """KL(a||b) of models (S, A, ...) and (S, B, ...): (S, A, B). Only a block of each side is prepared at a time.
 
-    points: Tensor  # (p + 1, samples): the base points, in the working dtype
-    sample_margins: bool  # else their part is taken in closed form
+    It is one half of the method's estimate, with the terms that cancel between the two halves.
+    """
+    of_a, of_b = (distance_for(gaussian="dof" not in models) for models in (a, b))
+    (shared, rows, dims), columns = a["shape"].shape, b["shape"].shape[1]
+    out = a["shape"].new_empty((shared, rows, columns))
+    side = max(1, 4 * working_elements(out.device) // ((dims + 1) * of_a.samples + TABLE_ELEMENTS))
 
-    @property
-    def precise(self) -> bool:
-        return self.points.dtype == torch.float64
+    def flat(models: Features) -> Features:
+        return move({name: x.flatten(0, 1) for name, x in models.items()}, torch.float64 if of_a.precise else out.dtype)
 
-    def divergences(self, a: Features, b: Features) -> Tensor:
-        """Models (S, A, ...) and (S, B, ...) -> (S, A, B). Only a block of each side is prepared at a time."""
-        (shared, rows), columns = a["shape"].shape[:2], b["shape"].shape[1]
-        out = a["shape"].new_empty((shared, rows, columns))
-        side = max(1, 4 * working_elements(out.device) // (self.points.numel() + TABLE_ELEMENTS))
-        for s, i in product(map(as_slice, spans(shared, side // (rows * columns))), map(as_slice, spans(rows, side))):
-            sampled = {name: value[s, i] for name, value in a.items()}
-            flat = self._flat(sampled)
-            samples, each = log_samples(flat, self.points, self.precise), torch.arange(len(flat["shape"]))
-            own = self._mean_log_density(flat, samples, (each.to(out.device),) * 2).view(*out[s, i].shape[:2], 1)
-            for j in map(as_slice, spans(columns, side)):
-                scoring = {name: value[s, j] for name, value in b.items()}
-                block = own - self._cross(scoring, samples, own.shape[1])
-                out[s, i, j] = block if self.sample_margins else block + _margins_kl(sampled, scoring)
-        return out
+    for s, i in product(map(as_slice, spans(shared, side // (rows * columns))), map(as_slice, spans(rows, side))):
+        sampled = {name: value[s, i] for name, value in a.items()}
+        prepared = of_a.prepare(flat(sampled))
+        own = prepared["own"].view(sampled["shape"].shape[:2]) + _constants(sampled, of_a.samples_margins)
+        for j in map(as_slice, spans(columns, side)):
+            scoring = {name: value[s, j] for name, value in b.items()}
+            block = own[..., None] - _constants(scoring, of_b.samples_margins)[:, None]
+            block -= _cross(of_b, of_b.scorers(flat(scoring)), prepared, block.shape)
+            out[s, i, j] = block if of_a.samples_margins else block + _margins_kl(sampled, scoring)
+    return out
 
-    def _flat(self, models: Features) -> Features:
-        return {name: value.flatten(0, 1).to(self.points.dtype) for name, value in models.items()}
 
-    def _cross(self, scoring: Features, samples: Tensor, rows: int) -> Tensor:
-        """Models (S, B, ...) over samples (S * rows, p, n) -> (S, rows, B)."""
-        shared, columns = scoring["shape"].shape[:2]
-        if shared == 1:
-            return self._mean_log_density(self._flat(scoring), samples, None).T[None]
-        pair = torch.arange(shared * rows * columns, device=samples.device)
-        pairs = pair // (rows * columns) * columns + pair % columns, pair // columns
-        return self._mean_log_density(self._flat(scoring), samples, pairs).view(shared, rows, columns)
+def _cross(distance: CopulaKL, scorers: Features, prepared: Features, shape: torch.Size) -> Tensor:
+    """S * B scorers over the samples of S * A prepared models, as `shape`, which is (S, A, B)."""
+    shared, rows, columns = shape
+    if shared == 1:
+        return distance.cross(scorers, prepared, None).T[None]
+    pair = torch.arange(shape.numel(), device=prepared["own"].device)
+    pairs = pair // (rows * columns) * columns + pair % columns, pair // columns
+    return distance.cross(scorers, prepared, pairs).view(shape)
 
-    def _mean_log_density(self, model: Features, samples: Tensor, pairs: Pairs | None) -> Tensor:
-        """`mean_density` with the models' constant terms, in float64. Terms of the samples alone cancel."""
-        scorer = scorer_of(model, self.precise)
-        dof = model["dof"].double() if "dof" in model else None
-        constant = log_normaliser(cholesky(model["correlation"]), dof)
-        if self.sample_margins:
-            constant += model["shape"].double().log().sum(1)
-        means = mean_density(scorer, samples, pairs, dof is None, self.sample_margins)
-        return means + (constant[:, None] if pairs is None else constant[pairs[0]])
+
+def _constants(models: Features, with_margins: bool) -> Tensor:
+    """The terms of the log-density of models (S, A, ...) that no sample changes: (S, A) in float64."""
+    constants = log_normaliser(cholesky(models["correlation"]), models["dof"].double() if "dof" in models else None)
+    return constants + models["shape"].double().log().sum(-1) if with_margins else constants
 
 
 def _margins_kl(a: Features, b: Features) -> Tensor:
@@ -138,18 +128,20 @@ def copula_kl(
     if not math.prod(leading):
         return torch.empty(leading, dtype=dtype, device=device)
 
-    working = torch.float32 if _plain_tables_serve(a) and _plain_tables_serve(b) else torch.float64
-    estimate = _Estimator(base_points(estimator, samples, dims, seed, device).to(working), estimator == "random")
+    precise = not (_plain_tables_serve(a) and _plain_tables_serve(b))
+    directed = partial(
+        _directed, partial(CopulaKL, 1, samples=samples, estimator=estimator, seed=seed, precise=precise)
+    )
     pairing = Pairing(a.batch_shape, b.batch_shape)
     first, second = (
         {name: pairing.arrange(x.to(dtype), side, len(model.item_axes[name])) for name, x in model.parameters.items()}
         for side, model in enumerate((a, b))
     )
     one_kind = first.keys() == second.keys()
-    out = estimate.divergences(first, second)
+    out = directed(first, second)
     if symmetric:
         one_set = one_kind and all(torch.equal(first[name], second[name]) for name in first)
-        out = (out + (out if one_set else estimate.divergences(second, first)).mT).div_(2)
+        out = (out + (out if one_set else directed(second, first)).mT).div_(2)
     if one_kind:
         out.masked_fill_(_identical(first, second), 0)
     return pairing.restore(out.clamp_min_(0))

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,12 +26,13 @@ from gpuret.runtime.files import TEMPORARY, atomic, check_writable, exclusive, s
 from gpuret.runtime.progress import log, progress, size_text
 from gpuret.runtime.ranks import Team
 from gpuret.runtime.tensors import as_slice, spans
-from gpuret.search.choice import as_kind
+from gpuret.search.choice import as_named
 from gpuret.search.codes import Found
-from gpuret.search.engine import Engine, Request, Result
+from gpuret.search.engine import Engine, Request
 from gpuret.search.grid import Grid
 from gpuret.search.matrix import scored
 from gpuret.search.plan import Plan
+from gpuret.search.results import Nearest, Result
 from gpuret.search.scoring import Scorer
 
 CHECKPOINT_SECONDS = 1
@@ -76,7 +76,7 @@ def _delete_work(folder: Path) -> None:
 
 
 @contextmanager
-def _workplace(output: Path, job: str, grid: Grid, team: Team) -> Iterator[tuple[Path, Grid]]:
+def _work_folder(output: Path, job: str, grid: Grid, team: Team) -> Iterator[tuple[Path, Grid]]:
     """The folder of work in progress, and the grid that its job began with."""
     folder = output.with_name(output.name + ".partial")
 
@@ -167,7 +167,7 @@ def write_matrix(scorer: Scorer, output: Path, team: Team, before_rename: Callab
             need = f"the {shape[0]:,} x {shape[1]:,} matrix takes {size_text(size)}"
             raise GpuretError(f"{need}, and {output.parent} has {size_text(free)} free; use knn instead")
     sides = [scorer.b.features] if scorer.symmetric else [scorer.a.features, scorer.b.features]
-    with _workplace(output, _job_name(scorer.distance, *sides), scorer.grid(), team) as (folder, grid):
+    with _work_folder(output, _job_name(scorer.distance, *sides), scorer.grid(), team) as (folder, grid):
 
         def begin() -> np.ndarray:
             if not ((folder / "done").exists() and (folder / "matrix").exists()):
@@ -222,8 +222,9 @@ def write_knn(
     with ExitStack() as stack:
         if request.rerank:  # the graph's work is kept until the output is whole
             graph_output = output.with_name(output.name + ".graph")
-            graph = stack.enter_context(_searched(engine.graph_plan(request), graph_output, job, team))
-            engine.graph(request, team.broadcast_from_first(lambda: graph and (graph[0].cpu(), graph[1].cpu(), None)))
+            graph = stack.enter_context(_searched(engine.graph_plan(request.shortlist), graph_output, job, team))
+            on_host = graph and Nearest(graph.distances.cpu(), graph.columns.cpu())
+            engine.graph(request.shortlist, team.broadcast_from_first(lambda: on_host))
         result = stack.enter_context(_searched(engine.plan(queries, request), output, job, team))
         if result is not None:
             finish(result)
@@ -235,10 +236,10 @@ def _searched(plan: Plan, output: Path, job: str, team: Team) -> Iterator[Result
 
     Each process keeps one file with its running best and the units that went into it.
     """
-    plan = as_kind(plan, team.broadcast_from_first(partial(type, plan)))
+    plan = as_named(plan, team.broadcast_from_first(lambda: plan.name))
     into = plan.start()
     job = _job_name((job, type(plan).__name__, plan.kept))  # devices differ in what their running best holds
-    with _workplace(output, job, plan.grid(), team) as (folder, grid):
+    with _work_folder(output, job, plan.grid(), team) as (folder, grid):
         mine = folder / f"{secrets.token_hex(8)}.best"
 
         def begin() -> np.ndarray:

@@ -156,14 +156,14 @@ def scoring_step(factor: Factor, scores: Scores) -> Factor:
 
 
 def log_normaliser(lower: Tensor, dof: Tensor | None) -> Tensor:
-    """The constant term (B,) of a copula's log-density, for L (B, p, p) and `dof` (B,), or None if it is Gaussian."""
+    """The constant term (...) of a copula's log-density, for L (..., p, p) and `dof` (...), or None if Gaussian."""
     if dof is None:
         return -half_log_det(lower)
-    return _student_normaliser(lower, dof, (dof + 1) / 2, (dof + lower.shape[1]) / 2)
+    return _student_normaliser(lower, dof, (dof + 1) / 2, (dof + lower.shape[-1]) / 2)
 
 
 def _student_normaliser(lower: Tensor, dof: Tensor, margin_power: Tensor, joint_power: Tensor) -> Tensor:
-    dims = lower.shape[1]
+    dims = lower.shape[-1]
     return joint_power.lgamma() + (dims - 1) * (dof / 2).lgamma() - dims * margin_power.lgamma() - half_log_det(lower)
 
 

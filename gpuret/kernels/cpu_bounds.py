@@ -147,10 +147,10 @@ def _centred_bounds(left: Tensor, centre: Tensor, y: Tensor) -> Tensor:
 
 
 def _roughly_least(values: Tensor, count: int) -> Tensor:
-    """The places (N, count) of the least of (N, M), judged by their leading bits. This is far quicker than topk."""
+    """The columns (N, count) of the least of (N, M), judged by their leading bits. This is far quicker than topk."""
     width = values.shape[1]
-    places = (1 << width.bit_length()) - 1  # the low bits of each key, which make room for its place
+    mask = (1 << width.bit_length()) - 1  # the low bits of each key, which make room for its column
     bits = values.view(torch.int32) if values.is_floating_point() else values.int().bitwise_left_shift_(16)
-    keys = bits & ~places
+    keys = bits & ~mask
     keys.bitwise_or_(torch.arange(width, dtype=torch.int32)).numpy().partition(min(count, width) - 1)
-    return keys[:, :count].bitwise_and(places).long()
+    return keys[:, :count].bitwise_and(mask).long()

@@ -14,6 +14,7 @@ from gpuret.methods.signature import Signature
 from gpuret.methods.vectors import Vectors
 from gpuret.methods.weibull import Weibull
 from gpuret.runtime.errors import UsageError, require
+from gpuret.runtime.options import with_text_read
 
 _CLASSES: list[type[Method]] = [Copula, GaussianCopula, Weibull, GGD, MGGD, GWC, WC, EWC, Signature, DINOv2, Hybrid]
 METHODS = {method.name: method for method in _CLASSES}
@@ -47,6 +48,7 @@ def make_method(method: str | Method, options: dict[str, Any]) -> Method:
     if kind is None:
         raise UsageError(f"method {method!r} is not one of {', '.join(method_names())}")
     _check_options(kind, options)
+    options = with_text_read(kind, options)
     if isinstance(method, Method):
         return replace(method, **options) if options else method
     return kind(**options)

@@ -13,7 +13,7 @@ from gpuret.methods.subbands import SubbandModel
 from gpuret.methods.weibull import margins
 from gpuret.runtime.errors import require
 from gpuret.runtime.tensors import Features
-from gpuret.stats import copula
+from gpuret.stats import copula, weibull
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,8 @@ class Copula(SubbandModel):
         """Fit the margins of log magnitudes (b, p, n), and then the copula with the margins held fixed."""
         y, lengths = join_samples(batches)
         shape, log_scale = fit_weibull(y, lengths)
-        sample = copula.Sample((y - log_scale.to(y.dtype)[..., None]).mul_(shape.to(y.dtype)[..., None]), lengths)
-        if self.gaussian:
-            return margins(shape, log_scale) | {"correlation": copula.fit_gaussian(sample)}
-        correlation, dof = copula.fit_student(sample)
-        return margins(shape, log_scale) | {"correlation": correlation, "dof": dof}
+        sample = copula.Sample(weibull.standardised(y, shape, log_scale), lengths)
+        return margins(shape, log_scale) | copula.fit(sample, self.gaussian)
 
     @property
     def distance(self) -> CopulaKL:

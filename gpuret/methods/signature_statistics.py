@@ -29,6 +29,10 @@ def _gaussian(maps: Tensor, ridge: float) -> list[Tensor]:
     return [means, log_triangle(covariances.flatten(0, 1), ridge).unflatten(0, (-1, 5))]
 
 
+def _gaussian_length(maps: int) -> int:
+    return maps + maps * (maps + 1) // 2
+
+
 def _polarity(gray: Tensor) -> Tensor:
     """Whether details are bright on dark or dark on bright, which magnitudes cannot tell, at four scales."""
     scales = [gray]
@@ -68,9 +72,9 @@ def contrasts(statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     Each is (N,) in gray levels. The magnitudes include NOISE.
     """
-    channels = 3 if statistics.shape[1] == 908 else 1
+    channels = 3 if statistics.shape[1] > len(_LEVELS) * _gaussian_length(18) else 1  # gray has fewer in all
     subbands = 6 * channels
-    level = subbands + subbands * (subbands + 1) // 2  # its means and covariances
+    level = _gaussian_length(subbands)
     fine, coarse = (statistics[:, start : start + subbands].mean(1).exp() for start in (0, 2 * level))
     log_colour = statistics[:, 3 * level : 3 * level + channels].mean(1)
     return fine, coarse, (log_colour / COLOUR_GAIN).exp() - COLOUR_OFFSET

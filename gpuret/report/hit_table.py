@@ -13,7 +13,8 @@ from gpuret.runtime.tensors import as_slice, spans
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_BOX = ("left", "top", "width", "height")
+BOX_COLUMNS: dict[str, type] = dict.fromkeys(("left", "top", "width", "height"), int)
+"""The columns of a box in any table."""
 _HITS_AT_ONCE = 1 << 17
 
 
@@ -31,7 +32,8 @@ class HitTable:
         else:
             self._queries, self._query_paths = list(queries.keys), queries.paths_at(np.arange(len(queries)))
         self._bounds, self._hits, self._distances = bounds, hits, distances
-        self.header = ("query", "rank", "key", "distance", *_BOX * (self._boxes is not None), "query_path", "path")
+        box = () if self._boxes is None else BOX_COLUMNS
+        self.header = ("query", "rank", "key", "distance", *box, "query_path", "path")
 
     def _parts(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
         """The queries, ranks, hits and distances of some rows at a time. There is a part even if there is no row."""

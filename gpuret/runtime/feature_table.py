@@ -120,9 +120,9 @@ class FeatureTable:
             )
             for number in np.flatnonzero(np.diff(bounds))
         ]
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
-        return _rows_at(_joined(parts), places)
+        inverse = np.empty_like(order)
+        inverse[order] = np.arange(len(order))
+        return _rows_at(_joined(parts), inverse)
 
 
 def _device_of(features: Features) -> torch.device:

@@ -24,8 +24,9 @@ def exact_plan(scorer: Scorer, k: int | None, radius: float | None, own: Tensor 
     return BlockPlan(*arguments)
 
 
-def as_kind(plan: Plan, kind: type[Plan]) -> Plan:
-    """The plan that another rank has chosen, if the two differ only in what is quicker on their CPUs."""
-    if {type(plan), kind} != {EuclideanPlan, SmallGroupPlan}:
+def as_named(plan: Plan, name: str) -> Plan:
+    """The plan of that name, which another rank has chosen, if the two differ only in what is quicker on their CPUs."""
+    kinds = {kind.name: kind for kind in (EuclideanPlan, SmallGroupPlan)}
+    if plan.name not in kinds or name not in kinds:
         return plan
-    return kind(plan.scorer, plan.k, plan.radius, plan.own, plan.attempt, plan.thinning)
+    return kinds[name](plan.scorer, plan.k, plan.radius, plan.own, plan.attempt, plan.thinning, plan.starts)

@@ -85,5 +85,5 @@ def smallest(values: Tensor, count: int, stable: bool = True) -> Tensor:
         values = values.gather(1, columns)
     if stable:
         return encode(values, columns).topk(min(count, width), largest=False).values
-    least, places = values.topk(min(count, width), largest=False)
-    return encode(least, columns.expand_as(values).gather(1, places))
+    least, chosen = values.topk(min(count, width), largest=False)
+    return encode(least, columns.expand_as(values).gather(1, chosen))

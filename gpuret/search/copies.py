@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.tensors import Features, as_slice, spans
+from gpuret.search.results import Nearest
 
 _ELEMENTS_AT_ONCE = 1 << 20
 
@@ -15,19 +16,20 @@ _ELEMENTS_AT_ONCE = 1 << 20
 class Thinning(NamedTuple):
     """A search among the `kept` columns only, (M,), and how its result becomes that of the whole search.
 
-    In a search of rows among themselves, row i has the neighbours of the kept row at `places[i]`, (N,).
+    In a search of rows among themselves, row i has the neighbours of the kept row at `stand_ins[i]`, (N,).
     """
 
     kept: np.ndarray
-    places: np.ndarray | None
+    stand_ins: np.ndarray | None
 
-    def restore(self, distances: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """The whole search's distances and columns, from those of the thinned one."""
-        columns = torch.from_numpy(self.kept).to(columns.device)[columns]
-        if self.places is None:
-            return distances, columns
-        places = torch.from_numpy(self.places).to(columns.device)
-        return distances[places], columns[places]
+    def restore(self, thinned: Nearest) -> Nearest:
+        """The result of the whole search."""
+        device = thinned.columns.device
+        columns = torch.from_numpy(self.kept).to(device)[thinned.columns]
+        if self.stand_ins is None:
+            return Nearest(thinned.distances, columns)
+        stand_ins = torch.from_numpy(self.stand_ins).to(device)
+        return Nearest(thinned.distances[stand_ins], columns[stand_ins])
 
 
 class Copies(NamedTuple):
@@ -51,9 +53,9 @@ class Copies(NamedTuple):
             return None
         kept = np.ones(count, bool)
         kept[self.rows[surplus]] = False
-        places = kept.cumsum() - 1
-        places[self.rows[surplus]] = places[self.rows[surplus - self.ranks[surplus] + most - 1]]
-        return Thinning(np.flatnonzero(kept), places if rows_too else None)
+        stand_ins = kept.cumsum() - 1
+        stand_ins[self.rows[surplus]] = stand_ins[self.rows[surplus - self.ranks[surplus] + most - 1]]
+        return Thinning(np.flatnonzero(kept), stand_ins if rows_too else None)
 
 
 def _flat(value: Tensor) -> Tensor:
@@ -86,11 +88,11 @@ def find_copies(table: FeatureTable, room: int) -> Copies:
     hashes = _hashes(table, step)
     order = np.argsort(hashes, kind="stable")
     hashes = hashes[order]
-    repeats = np.flatnonzero(hashes[1:] == hashes[:-1]) + 1  # the places in `order` that repeat the one before
+    repeats = np.flatnonzero(hashes[1:] == hashes[:-1]) + 1  # the positions in `order` that repeat the one before
     follows = np.zeros(len(order) + 1, bool)
     for span in spans(len(repeats), step):
-        places = repeats[as_slice(span)]
-        follows[places] = identical(table.take(order[places]), table.take(order[places - 1])).cpu().numpy()
+        some = repeats[as_slice(span)]
+        follows[some] = identical(table.take(order[some]), table.take(order[some - 1])).cpu().numpy()
     members = np.flatnonzero(follows[:-1] | follows[1:])
     firsts = np.maximum.accumulate(np.where(follows[members], 0, members))
     return Copies(order[members], members - firsts)

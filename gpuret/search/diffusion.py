@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpuret.runtime.memory import working_elements
 from gpuret.runtime.tensors import as_slice, spans
-from gpuret.search.codes import columns_of, distances_of, encode
+from gpuret.search.codes import encode
 
 DEGREE = 12
 REACH = 1000
@@ -44,10 +44,10 @@ class Diffusion:
         root = degree.clamp_min_(1e-12).rsqrt_()
         self.weights = weights * root[:, None] * root[neighbours]
 
-    def rerank(self, distances: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """Reorder sorted neighbour lists (Q, L).
+    def rerank(self, distances: Tensor, columns: Tensor) -> Tensor:
+        """Sorted neighbour lists (Q, L) -> the codes of the same columns at new distances, which are yet to be sorted.
 
-        The new distances run from 0, the best, to 1. Rows that nothing reaches get 1 + their old distance.
+        These run from 0, the best, to 1. Rows that nothing reaches get 1 + their old distance.
         """
         distances = distances - distances[:, :1].clamp_max(self.origin)
         out = distances + 1
@@ -58,8 +58,7 @@ class Diffusion:
                 share = score / score.amax(1, keepdim=True).clamp_min(1e-30)
                 # Scores fall off exponentially, so a root keeps them apart; the faintest are rounding noise.
                 out[span, :reach] = torch.where(share > 1e-6, 1 - share**0.125, out[span, :reach])
-        codes = encode(out, columns).sort(1).values
-        return distances_of(codes), columns_of(codes)
+        return encode(out, columns)
 
     def _spread(self, distances: Tensor, columns: Tensor) -> Tensor:
         """Solve (I - ALPHA S) f = seed on each query's own rows, by conjugate gradients."""
@@ -85,7 +84,7 @@ class Diffusion:
         for _ in range(STEPS):
             image = system(direction)
             step = size / (direction * image).sum(1, True).clamp_min(1e-30)
-            f, residual = f + step * direction, residual - step * image
+            f, residual = f.addcmul_(step, direction), residual - step * image
             size, before = (residual * residual).sum(1, True), size
             direction = residual + size / before.clamp_min(1e-30) * direction
         return f

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import NamedTuple
@@ -17,16 +18,14 @@ from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.tensors import Features
 from gpuret.search import diffusion
 from gpuret.search.choice import exact_plan
-from gpuret.search.codes import Found, columns_of, distances_of, encode, in_order
 from gpuret.search.copies import Copies, Thinning, find_copies
 from gpuret.search.diffusion import Diffusion
 from gpuret.search.neighbours import check_radius_result
-from gpuret.search.plan import Plan, Result
+from gpuret.search.plan import Plan
 from gpuret.search.prepared import PreparedRows
+from gpuret.search.results import Result
 from gpuret.search.scoring import Scorer
 from gpuret.search.strips import DiffusionPlan, ShortlistPlan
-
-__all__ = ["Engine", "Request", "Result"]
 
 DEFAULT_K = 16
 MANY_QUERIES = 512  # with this many, looking for identical rows costs little beside the search
@@ -35,13 +34,15 @@ MANY_QUERIES = 512  # with this many, looking for identical rows costs little be
 class Request(NamedTuple):
     """What a search asks for: `k` neighbours or all within `radius`, among a `shortlist`, and how to `rerank`."""
 
-    k: int | None
-    radius: float | None
-    shortlist: int | None
-    rerank: str | None
+    k: int | None = None
+    radius: float | None = None
+    shortlist: int | None = None
+    rerank: str | None = None
 
     @classmethod
-    def checked(cls, k: int | None, radius: float | None, shortlist: int | None, rerank: str | None) -> "Request":
+    def checked(
+        cls, k: int | None = None, radius: float | None = None, shortlist: int | None = None, rerank: str | None = None
+    ) -> "Request":
         """A user's request, with the default k if there is no radius. Raises UsageError."""
         require(k is None or radius is None, "give k or radius, not both")
         for name, value in (("k", k), ("shortlist", shortlist)):
@@ -99,60 +100,26 @@ class Engine:
         """Among the M rows numbered `rows`, (M, M)."""
         return Engine(self.distance, self.features.select(np.array(rows, np.int64)), self.resources).scorer()
 
-    def knn(self, request: Request) -> Result:
-        """The neighbours of every row among the others."""
-        return self.plan(None, request).complete()
+    def search(
+        self, queries: FeatureTable | None, request: Request, sizes: Sequence[int] = (), quiet: bool = False
+    ) -> Result:
+        """The result of `plan`. A first search of few queries, such as one command's, keeps no rows that are cheap."""
+        is_first, self._has_searched = not (self._has_searched or self._rows.holds_any), True
+        is_small = queries is not None and len(queries) < MANY_QUERIES
+        keep_rows = not (is_first and is_small and self.distance.cheap_to_prepare)
+        return self.plan(queries, request, sizes, keep_rows).complete(quiet)
 
-    def search_table(self, queries: FeatureTable, request: Request, quiet: bool = False) -> Result:
-        """The neighbours among these rows of every row of another table."""
-        return self.plan(queries, request).complete(quiet)
+    def plan(
+        self, queries: FeatureTable | None, request: Request, sizes: Sequence[int] = (), keep_rows: bool = True
+    ) -> Plan:
+        """The search of `queries` among these rows, or with None that of every row among the others.
 
-    def search(self, queries: Features, sizes: list[int], request: Request, quiet: bool = False) -> Result:
-        """The neighbours of queries. Query i has `sizes[i]` rows, and is as near to a column as the nearest of them."""
-        result = self.search_table(FeatureTable.of(queries), self._before_rerank(request), quiet)
-        if max(sizes, default=1) > 1:
-            result = _nearest_of_each(result, sizes)
+        Query i has `sizes[i]` rows, by default one, and is as near to a column as the nearest of them.
+        Without `keep_rows`, the rows are prepared block by block even if all would fit. `str` lists the stages.
+        """
+        request = request._replace(k=request.k and min(request.k, max(0, len(self) - (queries is None))))
         if request.rerank:
-            distances, columns = self.graph(request).rerank(result[0], result[1])
-            return distances[:, : request.k], columns[:, : request.k], None
-        return result
-
-    def plan(self, queries: FeatureTable | None, request: Request) -> Plan:
-        """The search of `queries` among these rows, or with None that of every row among the others."""
-        k = request.k and min(request.k, max(0, len(self) - (queries is None)))
-        if not request.rerank:
-            return self._plain_plan(queries, request._replace(k=k))
-        graph, own = self.graph(request), None
-        if queries is None:  # a row seeds its own diffusion, so its list has room for itself
-            queries, own, longer = self.features, self._numbers(len(self)), (k or 0) + 1
-            request = request._replace(k=longer, shortlist=request.shortlist and max(request.shortlist, longer))
-        scorer = Scorer(self._as_queries(self.distance, queries), self._rows)
-        candidates = self.plan(queries, self._before_rerank(request))
-        return DiffusionPlan(scorer, k, None, own, candidates=candidates, graph=graph)
-
-    def graph_plan(self, request: Request) -> Plan:
-        """The search whose result is the graph for diffusion."""
-        shortlist = request.shortlist and max(request.shortlist, diffusion.DEGREE)
-        return self.plan(None, Request(diffusion.DEGREE, None, shortlist, None))
-
-    def graph(self, request: Request, found: Result | None = None) -> Diffusion:
-        """The graph for diffusion, made on first use: from `found`, if `graph_plan` has been run elsewhere."""
-        with self._lock:
-            if request.shortlist not in self._graphs:
-                distances, columns, _ = found or self.graph_plan(request).complete()
-                device = self.resources.device
-                self._graphs[request.shortlist] = Diffusion(distances.to(device), columns.to(device))
-            return self._graphs[request.shortlist]
-
-    def _before_rerank(self, request: Request) -> Request:
-        """The search that finds the rows to rank again: `request` itself, if it has no re-ranking."""
-        if not (request.rerank and request.k):
-            return request
-        k = max(request.k, diffusion.REACH)
-        return request._replace(k=min(k, request.shortlist or k), rerank=None)
-
-    def _plain_plan(self, queries: FeatureTable | None, request: Request) -> Plan:
-        """An exact or a shortlisted search, whose k is not more than can be found."""
+            return self._diffusion_plan(queries, request, sizes)
         k, radius, shortlist, _ = request
         proxy_rows = self._proxy() if shortlist else None
         thinning = self._thinning(queries, request)
@@ -161,19 +128,38 @@ class Engine:
             columns = rows if thinning is None else rows.select(thinning.kept)
             return Scorer(columns if queries is None else self._as_queries(rows.distance, queries), columns)
 
-        scorer = scorer_on(self._rows_for(queries))
+        scorer = scorer_on(self._rows if keep_rows else PreparedRows(self.distance, self.features, self.resources, 0))
         own = self._numbers(len(scorer.b)) if queries is None else None
         if shortlist and proxy_rows is not None and shortlist < len(scorer.b) - (queries is None):
             candidates = exact_plan(scorer_on(proxy_rows), shortlist, None, own)
-            return ShortlistPlan(scorer, k, radius, None, thinning=thinning, candidates=candidates)
-        return replace(exact_plan(scorer, k, radius, own), thinning=thinning)
+            plan: Plan = ShortlistPlan(scorer, k, radius, None, candidates=candidates)
+        else:
+            plan = exact_plan(scorer, k, radius, own)
+        return replace(plan, thinning=thinning, starts=np.cumsum([0, *sizes]) if max(sizes, default=1) > 1 else None)
 
-    def _rows_for(self, queries: FeatureTable | None) -> PreparedRows:
-        """The rows to search. A first search of few queries, such as one command's, keeps none that are cheap."""
-        is_first, self._has_searched = not self._has_searched, True
-        if is_first and self.distance.cheap_to_prepare and queries is not None and len(queries) < MANY_QUERIES:
-            return PreparedRows(self.distance, self.features, self.resources, 0)
-        return self._rows
+    def graph_plan(self, shortlist: int | None) -> Plan:
+        """The search whose result is the graph for diffusion."""
+        return self.plan(None, Request(diffusion.DEGREE, shortlist=shortlist and max(shortlist, diffusion.DEGREE)))
+
+    def graph(self, shortlist: int | None = None, found: Result | None = None) -> Diffusion:
+        """The graph for diffusion, made on first use: from `found`, if `graph_plan` has been run elsewhere."""
+        with self._lock:
+            if shortlist not in self._graphs:
+                found = found or self.graph_plan(shortlist).complete()
+                self._graphs[shortlist] = Diffusion(*(part.to(self.resources.device) for part in found))
+            return self._graphs[shortlist]
+
+    def _diffusion_plan(self, queries: FeatureTable | None, request: Request, sizes: Sequence[int]) -> Plan:
+        """The plain search for a longer list, and then its re-ranking."""
+        graph, own, least = self.graph(request.shortlist), None, request.k or 0
+        if queries is None:  # a row seeds its own diffusion, so its list has room for itself
+            queries, own, least = self.features, self._numbers(len(self)), least + 1
+        shortlist = request.shortlist and max(request.shortlist, least)
+        reach = max(least, min(diffusion.REACH, shortlist or diffusion.REACH))
+        candidates = self.plan(queries, Request(reach, shortlist=shortlist), sizes)
+        one_row_each = queries if candidates.starts is None else queries.select(candidates.starts[:-1])
+        scorer = Scorer(self._as_queries(self.distance, one_row_each), self._rows)
+        return DiffusionPlan(scorer, request.k, None, own, candidates=candidates, graph=graph)
 
     def _thinning(self, queries: FeatureTable | None, request: Request) -> Thinning | None:
         """The copies that a large search can leave out. Raises GpuretError if they alone overfill a radius."""
@@ -205,18 +191,3 @@ class Engine:
 
     def _numbers(self, count: int) -> Tensor:
         return torch.arange(count, device=self.resources.device)
-
-
-def _nearest_of_each(result: Result, sizes: list[int]) -> Result:
-    """Join the results of `sizes[i]` consecutive rows into that of query i, with each column at its least distance."""
-    distances, columns, offsets = result
-    owners = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)).to(columns.device)
-    rows = owners.repeat_interleave(columns.shape[1] if offsets is None else offsets.diff())
-    pairs, which = (rows << 32 | columns.flatten()).unique(return_inverse=True)
-    least = distances.new_zeros(len(pairs)).scatter_reduce_(0, which, distances.flatten(), "amin", include_self=False)
-    rows, codes = in_order(Found(pairs >> 32, encode(least, columns_of(pairs))))
-    starts = torch.searchsorted(rows, torch.arange(len(sizes) + 1, device=rows.device))
-    if offsets is not None:
-        return distances_of(codes), columns_of(codes), starts
-    codes = codes[starts[:-1, None] + torch.arange(columns.shape[1], device=rows.device)]
-    return distances_of(codes), columns_of(codes), None

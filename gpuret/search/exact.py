@@ -36,6 +36,8 @@ def block_vectors(scorer: Scorer, block: Block) -> tuple[Tensor, Tensor]:
 class BlockPlan(Plan):
     """Any distance: every pair is scored, and in a symmetric job each unordered pair once."""
 
+    name = "all pairs"
+
     def offer(self, into: Neighbours, block: Block) -> None:
         scores = self.block_scorer.block(*block)
         if not self.scorer.distance.non_negative:  # a pair that a user's distance cannot score comes last
@@ -53,6 +55,8 @@ class GroupPlan(Plan):
 
     A row's k least values lie in the k groups with the least minima, so only those groups are opened.
     """
+
+    name = "products by groups"
 
     @property
     def picks(self) -> int:
@@ -84,9 +88,9 @@ class GroupPlan(Plan):
         rows = torch.arange(len(x), device=x.device)[:, None].expand_as(groups)
         members = group_members(x, y, rows.flatten(), groups.flatten(), squares).view(len(x), -1)
         best = smallest(members, min(self.kept or 0, len(y)), stable)
-        places = columns_of(best)
-        columns = groups.gather(1, places // GROUP) * GROUP + places % GROUP + block[1].start
-        return torch.cat([best - places + columns, *closed], 1)
+        slots = columns_of(best)
+        columns = groups.gather(1, slots // GROUP) * GROUP + slots % GROUP + block[1].start
+        return torch.cat([best - slots + columns, *closed], 1)
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,8 @@ class EuclideanPlan(Plan):
     list is nearer than the list's last bound, so the row is proven if its k-th distance in float64 is below that.
     An unproven row gets a longer list, and after that every distance from its differences.
     """
+
+    name = "bounds"
 
     @property
     def distance(self) -> Euclidean:
@@ -123,7 +129,7 @@ class EuclideanPlan(Plan):
         else:
             into.offer(exact_distances(x, y), block, mirror)
 
-    def rerank(self, rows: range, codes: Tensor) -> tuple[Tensor, Tensor | None]:
+    def rescore(self, rows: range, codes: Tensor) -> tuple[Tensor, Tensor | None]:
         columns = columns_of(codes).sort(1).values
         unseen = columns >= len(self.scorer.b)
         numbers = torch.arange(rows.start, rows.stop, device=codes.device)[:, None].expand_as(columns)
@@ -152,6 +158,8 @@ class EuclideanPlan(Plan):
 @dataclass(frozen=True)
 class EuclideanGroupPlan(EuclideanPlan, GroupPlan):
     """The same proof on a GPU. The first attempt picks its groups in float16, whose error the bounds cover."""
+
+    name = "bounds by groups"
 
     @property
     def picks(self) -> int:

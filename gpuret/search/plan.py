@@ -1,7 +1,7 @@
 """A search as numbered blocks of work, which can be shared between ranks and resumed.
 
 Every search is one line: the candidates in each block are scored and the best are kept. When all blocks are
-done, each row's short list is scored precisely and ranked again. A row whose list cannot be proven to hold its
+done, each row's short list is scored precisely and sorted. A row whose list cannot be proven to hold its
 neighbours is searched once more, more carefully.
 """
 
@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,16 +18,14 @@ from torch import Tensor
 
 from gpuret.runtime.progress import log, progress
 from gpuret.runtime.tensors import as_slice, spans
-from gpuret.search.codes import columns_of, distances_of, encode, in_order, without
+from gpuret.search.codes import Found, columns_of, distances_of, encode, in_order, without
 from gpuret.search.copies import Thinning
 from gpuret.search.grid import Block, Grid, halves, halves_of_range
 from gpuret.search.neighbours import Neighbours
+from gpuret.search.results import Nearest, Result, WithinRadius, joined
 from gpuret.search.scoring import PAIR_BYTES, Scorer
 
-Result = tuple[Tensor, Tensor, Tensor | None]
-"""Distances and columns, nearest first: (Q, k), or after a search by radius flat and with CSR offsets (Q + 1,)."""
-
-_SPARE = 8  # neighbours kept beyond k, so that a few near-duplicates can change places
+_SPARE = 8  # neighbours kept beyond k, so that a few near-duplicates can swap ranks
 _ROUGH_ERROR = 0.1  # the most that rounding moves a near-duplicate's score, as a share of the resolution
 _LONG_SECONDS = 90
 
@@ -38,8 +36,12 @@ class Plan(ABC):
 
     Row i never finds column `own[i]`, (Q,) int64. `k` is at most the number of columns that a row can find.
     `attempt` counts the earlier searches that left these rows unproven. With `thinning`, the scorer holds
-    only some of the columns, and the result is numbered as if it held all.
+    only some of the columns, and the result is numbered as if it held all. With `starts`, the result is that of
+    queries of several rows each: see `joined`.
     """
+
+    name: ClassVar[str]
+    """What the algorithm is called where a plan is printed."""
 
     scorer: Scorer
     k: int | None
@@ -47,6 +49,10 @@ class Plan(ABC):
     own: Tensor | None
     attempt: int = 0
     thinning: Thinning | None = None
+    starts: np.ndarray | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} (radius={self.radius:g})" if self.k is None else f"{self.name} (k={self.k})"
 
     def grid(self) -> Grid:
         """The blocks of work."""
@@ -77,10 +83,10 @@ class Plan(ABC):
 
     @property
     def block_scorer(self) -> Scorer:
-        """What scores the blocks. Near-duplicates are left for `rerank` where they can be."""
+        """What scores the blocks. Near-duplicates are left for `rescore` where they can be."""
         return replace(self.scorer, rough=self.k is not None and not self.attempt)
 
-    def rerank(self, rows: range, codes: Tensor) -> tuple[Tensor, Tensor | None]:
+    def rescore(self, rows: range, codes: Tensor) -> tuple[Tensor, Tensor | None]:
         """Score the lists (rows, L) precisely and sort them again.
 
         Also returns whether the first k of each are proven to be the nearest, (rows,), or None if all are.
@@ -100,7 +106,14 @@ class Plan(ABC):
     def select(self, rows: np.ndarray) -> Self:
         """The same search for the rows numbered `rows`, (M,) int64."""
         own = None if self.own is None else self.own[torch.from_numpy(rows).to(self.own.device, non_blocking=True)]
-        return replace(self, scorer=self.scorer.select(rows), own=own)
+        return replace(self, scorer=self.scorer.select(rows), own=own, starts=None)
+
+    def strip(self, queries: range) -> Self:
+        """The same search for some consecutive queries."""
+        if self.starts is None:
+            return self.select(np.arange(queries.start, queries.stop))
+        starts = self.starts[queries.start : queries.stop + 1]
+        return replace(self.select(np.arange(starts[0], starts[-1])), starts=starts - starts[0])
 
     def stricter(self) -> "Plan":
         """The search to run for rows that this one leaves unproven."""
@@ -119,6 +132,7 @@ class Plan(ABC):
         self, grid: Grid, units: Iterable[int], into: Neighbours, done: Callable[[int], None], ranks: int, quiet: bool
     ) -> None:
         """Work through the blocks numbered `units`, one of `ranks` shares of the grid, and call `done` after each."""
+        log.debug("searching %d x %d rows by %s", grid.rows, grid.columns, self)
         total, work = grid.pairs() // ranks, partial(self.offer, into)
         began, timed_pairs, estimated = None, 0, quiet
         with progress("searching", total, "pairs", quiet) as bar:
@@ -137,25 +151,8 @@ class Plan(ABC):
 
     def finish(self, found: Neighbours) -> Result:
         """The result, from the running best of all blocks."""
-        count = len(self.scorer.a)
-        if self.k is None:
-            rows, codes = in_order(found.found())
-            if self.own is not None:
-                others = columns_of(codes) != self.own[rows]
-                rows, codes = rows[others], codes[others]
-            offsets = torch.searchsorted(rows, torch.arange(count + 1, device=rows.device))
-            return distances_of(codes), columns_of(codes), offsets
-        lists = found.nearest()
-        distances, columns = lists.new_empty((count, self.k), dtype=torch.float32), lists.new_empty((count, self.k))
-        if self.k:
-            unproven = self._rerank_all(lists, distances, columns)
-            stricter = self.stricter()
-            for span in spans(len(unproven), self._rows_at_once(stricter.kept or 1)):
-                rows = unproven[as_slice(span)]
-                distances[rows], columns[rows], _ = stricter.select(rows.cpu().numpy()).complete(quiet=True)
-        if self.thinning is not None:
-            distances, columns = self.thinning.restore(distances, columns)
-        return distances, columns, None
+        result = self._finish_radius(found.found()) if self.k is None else self._finish_nearest(found.nearest(), self.k)
+        return result if self.starts is None else joined(result, self.starts)
 
     def complete(self, quiet: bool = False) -> Result:
         """Run the whole search in this process."""
@@ -164,18 +161,37 @@ class Plan(ABC):
             self.perform(grid, range(len(grid)), found, lambda unit: None, 1, quiet)
         return self.finish(found)
 
+    def _finish_radius(self, found: Found) -> WithinRadius:
+        found = in_order(found)
+        if self.own is not None:
+            others = columns_of(found.codes) != self.own[found.rows]
+            found = Found(found.rows[others], found.codes[others])
+        return WithinRadius.of(found, len(self.scorer.a))
+
+    def _finish_nearest(self, lists: Tensor, k: int) -> Nearest:
+        distances, columns = lists.new_empty((len(lists), k), dtype=torch.float32), lists.new_empty((len(lists), k))
+        if k:
+            unproven = self._rescore_all(lists, distances, columns)
+            stricter = self.stricter()
+            for span in spans(len(unproven), self._rows_at_once(stricter.kept or 1)):
+                rows = unproven[as_slice(span)]
+                again = stricter.select(rows.cpu().numpy()).complete(quiet=True)
+                distances[rows], columns[rows] = again.distances, again.columns
+        result = Nearest(distances, columns)
+        return result if self.thinning is None else self.thinning.restore(result)
+
     def _rows_at_once(self, length: int) -> int:
         return self.scorer.resources.count("block", PAIR_BYTES * length)
 
-    def _rerank_all(self, lists: Tensor, distances: Tensor, columns: Tensor) -> Tensor:
+    def _rescore_all(self, lists: Tensor, distances: Tensor, columns: Tensor) -> Tensor:
         """Fill the result (Q, k) from the lists (Q, kept), and return the numbers of the unproven rows."""
         unproven, holds_every_column = [columns.new_empty(0)], self.kept == self.reach
 
         def work(span: range) -> None:
             rows = as_slice(span)
             codes = lists[rows] if self.own is None else without(lists[rows], self.own[rows])
-            codes, proven = self.rerank(span, codes)
-            distances[rows], columns[rows] = distances_of(codes[:, : self.k]), columns_of(codes[:, : self.k])
+            codes, proven = self.rescore(span, codes)
+            distances[rows], columns[rows] = Nearest.of(codes[:, : self.k])
             if proven is not None and not holds_every_column:
                 unproven.append((~proven).nonzero()[:, 0] + rows.start)
 

@@ -55,6 +55,11 @@ class PreparedRows:
         size = 0 if self._needs_nothing else len(self) * self.row_bytes
         return size if size <= self.room else 0
 
+    @property
+    def holds_any(self) -> bool:
+        """Whether some prepared rows are kept already."""
+        return self._table is not None or bool(self._segments)
+
     def block(self, rows: range, remember: bool = False) -> Features:
         """Consecutive prepared rows, not to be written to. `remember` says that they will be asked for again."""
         if (table := self.table()) is not None:

@@ -33,6 +33,8 @@ class SmallGroupPlan(EuclideanPlan):
     A row opens its best groups, which gives it a limit, and then every other group that could beat that limit.
     """
 
+    name = "bounds by small groups"
+
     _too_near: Event = field(default_factory=Event, init=False, repr=False)
     """Set once a block has shown that the neighbours are too near each other for coarse bounds."""
 

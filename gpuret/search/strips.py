@@ -24,6 +24,9 @@ class StripPlan(Plan):
 
     candidates: Plan = field(kw_only=True)
 
+    def __str__(self) -> str:
+        return f"{self.candidates}, then {super().__str__()}"
+
     @abstractmethod
     def score(self, rows: range, distances: Tensor, columns: Tensor) -> Tensor:
         """The codes (rows, L) of a strip's candidates, given as `candidates` found them, (rows, L)."""
@@ -46,8 +49,8 @@ class StripPlan(Plan):
 
     def offer(self, into: Neighbours, block: Block) -> None:
         strip = block[0]
-        distances, columns, _ = self.candidates.select(np.arange(strip.start, strip.stop)).complete(quiet=True)
-        codes = self.score(strip, distances, columns)
+        found = self.candidates.strip(strip).complete(quiet=True)
+        codes = self.score(strip, found.distances, found.columns)
         if self.radius is None:
             into.merge(strip, codes)
         else:
@@ -58,6 +61,8 @@ class StripPlan(Plan):
 @dataclass(frozen=True)
 class ShortlistPlan(StripPlan):
     """A proxy picks the candidates, and only those are scored by the distance itself."""
+
+    name = "shortlist"
 
     def score(self, rows: range, distances: Tensor, columns: Tensor) -> Tensor:
         numbers = torch.arange(rows.start, rows.stop, device=columns.device)[:, None].expand_as(columns)
@@ -70,7 +75,9 @@ class ShortlistPlan(StripPlan):
 
 @dataclass(frozen=True)
 class DiffusionPlan(StripPlan):
-    """Each row's nearest columns, itself among them, are ranked again by diffusion over `graph`."""
+    """The re-ranking stage: each query's nearest columns are ranked again by diffusion over `graph`."""
+
+    name = "diffusion"
 
     graph: Diffusion = field(kw_only=True)
 
@@ -79,7 +86,7 @@ class DiffusionPlan(StripPlan):
         return 0
 
     def score(self, rows: range, distances: Tensor, columns: Tensor) -> Tensor:
-        return encode(*self.graph.rerank(distances, columns))
+        return self.graph.rerank(distances, columns)
 
-    def rerank(self, rows: range, codes: Tensor) -> tuple[Tensor, None]:
+    def rescore(self, rows: range, codes: Tensor) -> tuple[Tensor, None]:
         return codes, None

@@ -15,6 +15,7 @@ from gpuret.kernels import tables
 from gpuret.kernels.copula import Factor, Positions, Scores
 from gpuret.kernels.matrices import identity, solve_triangular, unit_diagonal
 from gpuret.kernels.samples import Lengths, join_samples
+from gpuret.runtime.tensors import Features
 from gpuret.stats import student
 
 
@@ -161,3 +162,8 @@ def fit_student(sample: Sample) -> tuple[Tensor, Tensor]:
         refit = _refit_masked if quick.is_fused or slow.is_meta else _refit_rows
         inv_sqrt_dof, lower = refit(positions, quick, slow)
     return _correlation(lower), inv_sqrt_dof**-2
+
+
+def fit(sample: Sample, gaussian: bool) -> Features:
+    """The `correlation` and, unless `gaussian`, the `dof` of either copula."""
+    return {"correlation": fit_gaussian(sample)} if gaussian else dict(zip(("correlation", "dof"), fit_student(sample)))

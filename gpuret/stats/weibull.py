@@ -39,6 +39,11 @@ def fit_converged(y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (shape / spread).squeeze(-1), (top + best_log_scale(powers, shape) * spread).squeeze(-1)
 
 
+def standardised(y: Tensor, shape: Tensor, log_scale: Tensor) -> Tensor:
+    """Log samples y (..., n) under fitted margins (...) -> z, whose probability is 1 - exp(-exp(z)), in y's dtype."""
+    return (y - log_scale.to(y.dtype)[..., None]).mul_(shape.to(y.dtype)[..., None])
+
+
 def log_density(shape: Tensor, scale: Tensor, x: Tensor) -> Tensor:
     """The log-density at x itself, not its logarithm, for arguments that broadcast. At 0 it is the limit from above."""
     log_scale, inside = scale.log(), x > 0

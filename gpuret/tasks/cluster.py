@@ -10,18 +10,19 @@ from typing import Any, ClassVar
 import numpy as np
 from graspologic_native import leiden_csr
 from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components
 
 from gpuret.index import Index
+from gpuret.report.hit_table import BOX_COLUMNS
 from gpuret.report.page import Report, Section, cards
 from gpuret.report.result import TableResult, counted
 from gpuret.report.views import Shown
 from gpuret.runtime.device import true_float32
 from gpuret.runtime.errors import check_count, require
 from gpuret.search.engine import Engine
+from gpuret.search.results import Nearest
 from gpuret.tasks.compactness import compacted, squared_lengths
-from gpuret.tasks.neighbours import Nearest, closeness, narrowed, nearest_apart, nearest_elsewhere
-from gpuret.tasks.pictures import BOX_COLUMNS, Pictures, places, with_box
+from gpuret.tasks.neighbours import closeness, first_linked, narrowed, nearest_apart, nearest_elsewhere
+from gpuret.tasks.pictures import Pictures, places, with_box
 
 NEIGHBOURS = 10
 TYPICAL_SHOWN = 8
@@ -77,14 +78,12 @@ def _first_repeats(engine: Engine, found: Nearest, gap: float, most: int) -> np.
 
     They lie within `gap` of the way to the next row. More than `most`, or a large share of all, stay a cluster.
     """
-    squared, columns = squared_lengths(engine, found[0]).cpu().numpy(), found[1].cpu().numpy()
+    squared, columns = squared_lengths(engine, found.distances).cpu().numpy(), found.columns.cpu().numpy()
     is_gap = (squared[:, :-1] <= gap**2 * squared[:, 1:]) & np.isfinite(squared[:, 1:])
     is_repeat = np.logical_or.accumulate(is_gap[:, ::-1], 1)[:, ::-1]
-    edges = is_repeat.nonzero()[0], columns[:, :-1][is_repeat]
     count = len(columns)
-    sets = connected_components(csr_array((np.ones(len(edges[0])), edges), (count, count)), directed=False)[1]
-    _, firsts, sizes = np.unique(sets, return_index=True, return_counts=True)
-    return np.where(sizes[sets] <= min(most, _REPEATS_SHARE * count), firsts[sets], np.arange(count))
+    firsts = first_linked((is_repeat.nonzero()[0], columns[:, :-1][is_repeat]), count)
+    return np.where(np.bincount(firsts)[firsts] <= min(most, _REPEATS_SHARE * count), firsts, np.arange(count))
 
 
 def _graph(found: Nearest, rows: np.ndarray) -> csr_array:
@@ -133,8 +132,7 @@ def _merged(
         distances, others = (part[:, 0].cpu().numpy() for part in found)
         closest = np.argsort(distances, kind="stable")[: (count - n + 1) // 2]
         pairs = labels[typical[closest]], labels[np.searchsorted(rows, others[closest])]
-        joins = csr_array((np.ones(len(closest)), pairs), (count, count))
-        labels = connected_components(joins, directed=False)[1][labels]
+        labels = np.unique(first_linked(pairs, count), return_inverse=True)[1][labels]
     return labels
 
 

@@ -1,18 +1,21 @@
-"""Searches among some of an index's rows, in which a tile is not its own picture's neighbour."""
+"""Searches among some of an index's rows, in which a tile is not its own picture's neighbour.
+
+The columns found are the index's rows. Where there are fewer than k, the rest have an infinite distance.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.search.engine import Engine, Request
+from gpuret.search.results import Nearest
 from gpuret.tasks.pictures import Pictures
-
-Nearest = tuple[Tensor, Tensor]
-"""Distances and rows, each (Q, k) on the device, nearest first. Where there are too few, the distance is infinite."""
 
 _FEW_TILES = 64  # up to this many, it is quicker to find a picture's own tiles and drop them than to search around them
 _TINY = 1e-30
@@ -44,8 +47,7 @@ class Asked(NamedTuple):
 
 def nearest(engine: Engine, queries: FeatureTable, among: np.ndarray, k: int, quiet: bool = False) -> Nearest:
     """For each query, the k nearest of the rows `among`, which are in order."""
-    distances, columns, _ = _part(engine, among).search_table(queries, Request(k, None, None, None), quiet)
-    return _best(distances, _on_device(among, columns)[columns], k)
+    return _best(*_search(engine, queries, among, k, quiet), k)
 
 
 def nearest_elsewhere(
@@ -69,8 +71,7 @@ def nearest_elsewhere(
             found.append(nearest_elsewhere(engine, pictures, some, among[is_inside], k, quiet=True))
         distances, columns = (torch.cat(part, 1) for part in zip(*found))
         parts.append(_best(distances, columns, k))
-    distances, columns = (torch.cat(part) for part in zip(*parts))
-    return taken((distances, columns), np.argsort(np.concatenate(positions)))
+    return taken(Nearest(*map(torch.cat, zip(*parts))), np.argsort(np.concatenate(positions)))
 
 
 def nearest_apart(
@@ -93,23 +94,29 @@ def nearest_apart(
 
 def taken(found: Nearest, positions: np.ndarray) -> Nearest:
     """The neighbours of the queries at some positions."""
-    where = _on_device(positions, found[1])
-    return found[0][where], found[1][where]
+    where = _on_device(positions, found.columns)
+    return Nearest(found.distances[where], found.columns[where])
 
 
 def searched_again(found: Nearest, is_stale: np.ndarray, search: Callable[[np.ndarray], Nearest]) -> Nearest:
     """`found`, in which each query that `is_stale`, (Q,), has what `search` gives for its position."""
     if not is_stale.any():
         return found
-    where, (distances, rows) = _on_device(is_stale, found[1]), search(np.flatnonzero(is_stale))
-    return found[0].index_put((where,), distances), found[1].index_put((where,), rows)
+    where, (distances, rows) = _on_device(is_stale, found.columns), search(np.flatnonzero(is_stale))
+    return Nearest(found.distances.index_put((where,), distances), found.columns.index_put((where,), rows))
 
 
 def narrowed(found: Nearest, asked: np.ndarray, among: np.ndarray, search: Callable[..., Nearest]) -> Nearest:
     """From a search of all rows among all, that of the rows `asked` among fewer. Only lists that change cost time."""
     found = taken(found, asked)
-    is_gone = ~np.isin(found[1].cpu().numpy(), among) & found[0].isfinite().cpu().numpy()
-    return searched_again(found, is_gone.any(1), lambda stale: search(asked[stale], among, found[1].shape[1]))
+    is_gone = ~np.isin(found.columns.cpu().numpy(), among) & found.distances.isfinite().cpu().numpy()
+    return searched_again(found, is_gone.any(1), lambda stale: search(asked[stale], among, found.columns.shape[1]))
+
+
+def first_linked(edges: tuple[np.ndarray, np.ndarray], count: int) -> np.ndarray:
+    """For each of `count` nodes, the first node of its connected component. The edges' ends are each (E,)."""
+    components = connected_components(csr_array((np.ones(len(edges[0])), edges), (count, count)), directed=False)[1]
+    return np.unique(components, return_index=True)[1][components]
 
 
 def mean_distance(distances: Tensor) -> Tensor:
@@ -134,17 +141,17 @@ def _without(
 ) -> Nearest:
     """Search for enough neighbours that k are left when the barred ones, which include the row itself, are dropped."""
     if asked.rows is not None and np.array_equal(asked.rows, among):  # scoring each pair once halves the work
-        part = _part(engine, among)
-        distances, columns, _ = part.plan(None, Request(k + most_barred - 1, None, None, None)).complete(quiet)
-        rows = _on_device(among, columns)[columns]
+        distances, rows = _search(engine, None, among, k + most_barred - 1, quiet)
     else:
         distances, rows = nearest(engine, asked.features, among, k + most_barred, quiet)
     barred = _on_device(is_barred(rows.cpu().numpy()), rows)
     return _best(distances.masked_fill(barred, torch.inf), rows, k)
 
 
-def _part(engine: Engine, rows: np.ndarray) -> Engine:
-    return engine if len(rows) == len(engine) else engine.updated(engine.features.select(rows), rows)
+def _search(engine: Engine, queries: FeatureTable | None, among: np.ndarray, k: int, quiet: bool) -> Nearest:
+    part = engine if len(among) == len(engine) else engine.updated(engine.features.select(among), among)
+    found = part.search(queries, Request(k), quiet=quiet)
+    return Nearest(found.distances, _on_device(among, found.columns)[found.columns])
 
 
 def _on_device(array: np.ndarray, like: Tensor) -> Tensor:
@@ -155,4 +162,4 @@ def _best(distances: Tensor, rows: Tensor, k: int) -> Nearest:
     """The k nearest of any number of candidates."""
     missing = (0, max(0, k - distances.shape[1]))
     distances, order = torch.nn.functional.pad(distances, missing, value=torch.inf).sort(dim=1, stable=True)
-    return distances[:, :k], torch.nn.functional.pad(rows, missing).gather(1, order[:, :k])
+    return Nearest(distances[:, :k], torch.nn.functional.pad(rows, missing).gather(1, order[:, :k]))

@@ -10,6 +10,7 @@ import numpy as np
 from gpuret.decode.ranges import ValueRanges
 from gpuret.decode.rules import Box, Range, Rules
 from gpuret.queries import Queries
+from gpuret.report.hit_table import BOX_COLUMNS
 from gpuret.report.overlays import Overlay
 from gpuret.report.page import Card
 from gpuret.report.thumbnails import View
@@ -21,7 +22,6 @@ from gpuret.sources.opening import Opener, pages_of, reason_for
 from gpuret.store.keys import Keys, picture_names
 from gpuret.store.rows import RowTable
 
-BOX_COLUMNS: dict[str, type] = dict.fromkeys(("left", "top", "width", "height"), int)
 _ROWS_AT_ONCE = 1 << 16
 
 

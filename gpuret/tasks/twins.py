@@ -1,15 +1,14 @@
 """Twins: pictures with the same file contents or the same features. One is no evidence about the other."""
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components
 
 from gpuret.runtime.feature_table import FeatureTable
 from gpuret.runtime.tensors import as_slice, spans
+from gpuret.search.results import Nearest
 from gpuret.snapshot import Snapshot
 from gpuret.sources.digests import WHOLE
 from gpuret.store.keys import picture_names
-from gpuret.tasks.neighbours import Asked, Nearest
+from gpuret.tasks.neighbours import Asked, first_linked
 from gpuret.tasks.pictures import Pictures
 
 _BYTES_AT_ONCE = 32 << 20
@@ -31,10 +30,7 @@ def own_pictures(now: Snapshot, indexed: Pictures, queries: Pictures, features: 
 def first_twins(now: Snapshot, indexed: Pictures, found: Nearest) -> np.ndarray:
     """For each of an index's N rows, that row of its picture's first twin, or itself. `found` is their search."""
     pairs, sizes = _pairs(now, indexed, indexed, now.engine.features, found), np.diff(indexed.starts)
-    pairs = pairs[:, sizes[pairs[0]] == sizes[pairs[1]]]
-    graph = csr_array((np.ones(pairs.shape[1]), tuple(pairs)), (len(indexed), len(indexed)))
-    sets = connected_components(graph, directed=False)[1]
-    firsts = np.unique(sets, return_index=True)[1][sets]
+    firsts = first_linked(tuple(pairs[:, sizes[pairs[0]] == sizes[pairs[1]]]), len(indexed))
     return np.arange(len(now.table)) + (indexed.starts[firsts] - indexed.starts[:-1])[indexed.of_row]
 
 
@@ -49,8 +45,8 @@ def _pairs(now: Snapshot, indexed: Pictures, asking: Pictures, features: Feature
         is_same_part = (a["page"][mine] == b["page"][theirs]) & (a["box"][mine] == b["box"][theirs]).all(1)
         return (is_same_file & is_same_part) | (fits & _are_alike(now, features, mine, theirs))
 
-    exists = found[0].isfinite().cpu().numpy()
-    mine, theirs = exists.nonzero()[0], found[1].cpu().numpy()[exists]
+    exists = found.distances.isfinite().cpu().numpy()
+    mine, theirs = exists.nonzero()[0], found.columns.cpu().numpy()[exists]
     hits = np.stack([asking.of_row[mine], indexed.of_row[theirs]])[:, are_same(mine, theirs)]
     pairs = np.unique(hits, axis=1)
     if not indexed.table.tiled:

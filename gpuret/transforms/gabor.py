@@ -91,7 +91,7 @@ def _fast_length(least: int) -> int:
 @lru_cache(maxsize=2048)
 @torch.inference_mode(False)  # a later backward pass must be able to save it
 def _mirrored(length: int, total: int, radius: int, device: torch.device) -> Tensor:
-    """The pixel (total,) that each place of an axis takes when it is extended by `radius` and more."""
+    """The pixel (total,) that each position on an axis takes when it is extended by `radius` and more."""
     return torch.tensor(np.pad(np.arange(length), (radius, total - length - radius), "reflect"), device=device)
 
 

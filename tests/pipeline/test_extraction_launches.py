@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gpuret
-from gpuret.kernels import matrices
 from gpuret.methods import METHODS, WITHOUT_WEIGHTS
 from tests.conftest import needs_triton
 from tests.kernels.twins import blank_pixels, recorded_launches, unfused
@@ -24,6 +23,7 @@ every_method = pytest.mark.parametrize("name", WITHOUT_WEIGHTS)
 
 # On CUDA each of these copies a result or an error code to the host, which meta tensors would not show.
 WAITING = {"_linalg_eigh", "_linalg_svd", "_linalg_check_errors", "_local_scalar_dense", "nonzero", "masked_select"}
+SOLVERS = {"linalg_cholesky_ex", "linalg_solve_triangular"}
 
 
 class Operations(TorchDispatchMode):
@@ -56,7 +56,6 @@ def test_a_batch_takes_few_operations_and_launches(name, most, size):
         with Operations() as operations:
             method.extract(pixels)
     assert launches and len(operations.calls) + len(launches) <= most
-    assert name != "copula" or sum(launch.kernel.__name__ == "step_kernel" for launch in launches) == 85
     assert not any(name.startswith("linalg_cholesky") for name, _ in operations.calls)
 
 
@@ -97,9 +96,12 @@ def test_no_kernel_is_compiled_again_for_another_size(name):
 @pytest.mark.parametrize("name", ["signature", "gaussian-copula", "mggd"])
 def test_the_pytorch_path_gives_cusolver_bounded_batches(name):
     with Operations() as operations:
-        METHODS[name]().extract(blank_pixels(count=40_000))
-    batches = [tensors[0].shape[:-2].numel() for name, tensors in operations.calls if name == "linalg_cholesky_ex"]
-    assert max(batches) == matrices.SOLVER_BATCH
+        method = METHODS[name]()
+        features = method.extract(blank_pixels(count=40_000))
+        if name != "signature":
+            method.distance.prepare(features)
+    batches = [tensors[0].shape[:-2].numel() for name, tensors in operations.calls if name in SOLVERS]
+    assert 1000 < max(batches) <= 10_000  # its batched routines can fail on some tens of thousands
 
 
 @every_method

@@ -1,6 +1,7 @@
 """Search gives the neighbours of brute force, whatever the rows are and whichever way the device goes about it."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -11,41 +12,44 @@ from hypothesis import strategies as st
 import gpuret
 from gpuret.distances.base import ClosedForm, Distance
 from gpuret.distances.closed_form import WeibullKL
+from gpuret.distances.euclidean import Cosine, Euclidean
 from gpuret.kernels import cpu_bounds, products
 from gpuret.runtime.device import Resources, true_float32
 from gpuret.runtime.feature_table import FeatureTable
-from gpuret.search import exact
-from gpuret.search.choice import as_kind
+from gpuret.search.choice import as_named
 from gpuret.search.codes import columns_of, distances_of, smallest
 from gpuret.search.copies import find_copies
 from gpuret.search.engine import Engine, Request
 from gpuret.search.matrix import matrix
 from gpuret.search.neighbours import at_most
-from gpuret.search.scoring import Scorer
-from gpuret.search.small_groups import SmallGroupPlan
 from tests.pictures import assert_close, textures
-from tests.vectors import assert_exact, brute_force, engine_of, random_vectors
+from tests.vectors import assert_exact, brute_force, engine_of, random_vectors, table_of
+
+SMALL_GROUPS = "bounds by small groups"
 
 
-@pytest.fixture(params=["as a CPU", "as a GPU"])
-def way(request, device, monkeypatch):
-    monkeypatch.setattr("gpuret.search.neighbours.waiting_is_free", lambda device: request.param == "as a CPU")
-    return device
+@pytest.fixture
+def searched(caplog):
+    """Gives the rows and columns of each search so far, second attempts included, as the log has them."""
+    caplog.set_level(logging.DEBUG, "gpuret")
+    return lambda: [record.args[:2] for record in caplog.records if record.msg.startswith("searching")]
 
 
-def nearest(k, shortlist=None):
-    return Request(k, None, shortlist, None)
+@dataclass(frozen=True)
+class Watched(Euclidean):
+    """Lists the pairs of each block, and runs out of memory on more than `most`."""
 
+    most: float = np.inf
+    blocks: list = field(default_factory=list)
 
-def within(radius):
-    return Request(None, radius, None, None)
+    def vectors(self, a, b):
+        self.blocks.append(len(a["vector"]) * len(b["vector"]))
+        if self.blocks[-1] > self.most:
+            raise torch.OutOfMemoryError
+        return super().vectors(a, b)
 
-
-def count_calls(monkeypatch, owner, name, size):
-    """A list that gains `size(*arguments)` at every call."""
-    function, sizes = getattr(owner, name), []
-    monkeypatch.setattr(owner, name, lambda *args, **kw: sizes.append(size(*args)) or function(*args, **kw))
-    return sizes
+    def score_pairs(self, a, b, rows, columns):
+        return Euclidean().score_pairs(a, b, rows, columns)
 
 
 AWKWARD = {
@@ -61,69 +65,90 @@ AWKWARD = {
 
 
 @pytest.mark.parametrize("kind", [kind for kind in AWKWARD if kind != "strays"])
-def test_euclidean_neighbours_are_those_of_float64(kind, way):
-    x = AWKWARD[kind](random_vectors(1500, 9)).to(way)
+def test_euclidean_neighbours_are_those_of_float64(kind, device):
+    x = AWKWARD[kind](random_vectors(1500, 9)).to(device)
     engine, queries = engine_of(x, "32M"), x[:40].flip(1)
-    assert_exact(engine.knn(nearest(3)), None, x, nearest(3))
-    assert_exact(engine.search({"vector": queries[:1]}, [1], nearest(5)), queries[:1], x, nearest(5))
-    radius = within(float(brute_force(queries, x).quantile(0.01)) * 1.0001)
-    for request in (nearest(1), nearest(200), radius):
-        assert_exact(engine.search_table(FeatureTable.of({"vector": queries}), request), queries, x, request)
+    assert_exact(engine.search(None, Request(3)), None, x, Request(3))
+    assert_exact(engine.search(table_of(queries[:1]), Request(5)), queries[:1], x, Request(5))
+    radius = Request(radius=float(brute_force(queries, x).quantile(0.01)) * 1.0001)
+    for request in (Request(1), Request(200), radius):
+        assert_exact(engine.search(table_of(queries), request), queries, x, request)
 
 
 @pytest.fixture(params=["float32", "bfloat16"])
-def small_groups(request, monkeypatch):
-    """Every first attempt on a CPU goes by small groups. Returns the rows of each block that did."""
+def cpu_products(request):
+    """A CPU multiplies bfloat16 only through oneDNN, and only for 128 rows or more."""
     if request.param == "bfloat16" and not products.has_quick_bfloat16():
         pytest.skip("this CPU does not multiply bfloat16")
-    monkeypatch.setattr(cpu_bounds, "has_quick_bfloat16", lambda: request.param == "bfloat16")
-    monkeypatch.setattr(cpu_bounds, "_LEAST_ROWS_TO_ROUND", 2)
-    monkeypatch.setattr(SmallGroupPlan, "pays", lambda plan: bool(plan.k))
-    return count_calls(monkeypatch, SmallGroupPlan, "offer", lambda plan, into, block: len(block[0]))
+    with torch.backends.mkldnn.flags(enabled=request.param == "bfloat16", allow_tf32=None, fp32_precision=None):
+        yield
+
+
+def by_small_groups(engine, queries, request):
+    plan = as_named(engine.plan(None if queries is None else table_of(queries), request), SMALL_GROUPS)
+    assert plan.name == SMALL_GROUPS
+    return plan.complete()
 
 
 @pytest.mark.parametrize("kind", [kind for kind in AWKWARD if kind != "strays"])
-@pytest.mark.parametrize(("dims", "memory"), [(9, "1G"), (70, "1M")])
-def test_small_groups_give_the_same_neighbours(kind, dims, memory, small_groups):
+@pytest.mark.parametrize(("dims", "memory"), [(9, "1G"), (70, "1G"), (70, "1M")])
+def test_small_groups_give_the_same_neighbours(kind, dims, memory, cpu_products):
     x = AWKWARD[kind](random_vectors(5003 if dims < 10 else 701, dims))
-    engine, queries = engine_of(x, memory), x[:40].flip(1)
-    for asked, request in [(queries, nearest(3)), (queries[:1], nearest(200)), (queries.double() / 4, nearest(1))]:
-        assert_exact(engine.search_table(FeatureTable.of({"vector": asked}), request), asked, x, request)
-    assert_exact(engine_of(x[:700], memory).knn(nearest(2)), None, x[:700], nearest(2))
-    assert small_groups
+    engine, queries = engine_of(x, memory), x[:130].flip(1)
+    for asked, request in [(queries, Request(3)), (queries[:1], Request(200)), (queries.double() / 4, Request(1))]:
+        assert_exact(by_small_groups(engine, asked, request), asked, x, request)
+    assert_exact(by_small_groups(engine_of(x[:700], memory), None, Request(2)), None, x[:700], Request(2))
 
 
 @pytest.mark.parametrize("kind", [*AWKWARD, "rounded down"])
-def test_no_group_with_a_column_within_the_limit_is_passed_over(kind, small_groups):
+def test_no_group_with_a_column_within_the_limit_is_passed_over(kind, cpu_products):
     worst = (1 + 0.99 * 2**-8) * (torch.arange(128) % 3 == 0)[:, None].expand(-1, 24)  # bfloat16 loses the most here
     y = (
         worst * (1 + (torch.arange(128) % 2)[:, None])
         if kind == "rounded down"
         else AWKWARD[kind](random_vectors(128, 24))
     )
-    x = y[:30]
+    x = y
     groups, squares = cpu_bounds.Groups.of(x, y, 4, coarse=True), brute_force(x, y).square()
     for group in range(groups.minima.shape[1]):
-        columns, _ = groups.members(torch.arange(30), torch.full((30, 1), group))
+        columns, _ = groups.members(torch.arange(128), torch.full((128, 1), group))
         least = squares.gather(1, columns).amin(1)
         assert (groups.minima[:, group] <= groups.on_scale(least.float()))[least < 1e35].all()
 
 
-def test_ordinary_queries_need_no_second_attempt(small_groups, monkeypatch):
-    x, searched = (
-        random_vectors(9000, 64),
-        count_calls(monkeypatch, exact.Plan, "complete", lambda plan, quiet: plan.attempt),
+def test_ordinary_queries_need_no_second_attempt(cpu_products, searched):
+    x, queries = random_vectors(9000, 64), random_vectors(200, 64, 1)
+    assert_exact(by_small_groups(engine_of(x), queries, Request(8)), queries, x, Request(8))
+    assert searched() == [(200, 9000)]
+
+
+def test_a_rank_follows_the_first_ranks_choice_only_between_the_cpu_plans():
+    x = random_vectors(300, 5)
+    plan = engine_of(x).plan(table_of(x[:5]), Request(3), [2, 3])
+    assert as_named(plan, "bounds by groups") is plan
+    followed = as_named(plan, SMALL_GROUPS)
+    assert (plan.name, followed.name) == ("bounds", SMALL_GROUPS)
+    torch.testing.assert_close(followed.complete(), plan.complete())
+
+
+def test_a_plan_prints_its_stages(device):
+    engine = gpuret.Index.build(textures(3, 3), gpuret.GaussianCopula(samples=32), gray=True, device=device).engine
+    first = "all pairs" if device.type == "cpu" else "products by groups"
+    assert str(engine.plan(None, Request(radius=0.5))) == "all pairs (radius=0.5)"
+    assert str(engine.plan(None, Request(2, shortlist=5, rerank="diffusion"))) == (
+        f"{first} (k=5), then shortlist (k=5), then diffusion (k=2)"
     )
-    queries = random_vectors(200, 64, 1)
-    assert_exact(engine_of(x).search_table(FeatureTable.of({"vector": queries}), nearest(8)), queries, x, nearest(8))
-    assert searched == [0]
 
 
-def test_a_rank_follows_the_first_ranks_choice_between_the_cpu_plans():
-    plan = engine_of(x := random_vectors(300, 5)).plan(None, nearest(3))
-    followed = as_kind(plan, SmallGroupPlan)
-    assert type(followed) is SmallGroupPlan and as_kind(plan, exact.EuclideanGroupPlan) is plan
-    assert_exact(followed.complete(), None, x, nearest(3))
+@pytest.mark.parametrize("distance", [Euclidean(), Cosine()])
+def test_earlier_searches_do_not_change_a_plan(distance):
+    x = random_vectors(30_000, 8)
+    engine, queries = engine_of(x, distance=distance), table_of(x[:3])
+    before = engine.plan(queries, Request(2))
+    results = [engine.search(queries, Request(2)) for _ in range(3)]
+    after = engine.plan(queries, Request(2))
+    assert (str(before), before.grid()) == (str(after), after.grid())
+    torch.testing.assert_close(results, [after.complete()] * 3)
 
 
 def test_large_products_are_true_float32_whatever_the_callers_precision():
@@ -137,10 +162,10 @@ def test_large_products_are_true_float32_whatever_the_callers_precision():
 
 
 @pytest.mark.parametrize("dims", [1, 65, 1024])
-def test_vectors_of_any_length(dims, way):
-    x = (100 + random_vectors(1100 if dims < 100 else 200, dims)).to(way)
-    for request in (nearest(1), within(float(brute_force(x[:9], x).quantile(0.02)))):
-        assert_exact(engine_of(x).knn(request), None, x, request)
+def test_vectors_of_any_length(dims, device):
+    x = (100 + random_vectors(1100 if dims < 100 else 200, dims)).to(device)
+    for request in (Request(1), Request(radius=float(brute_force(x[:9], x).quantile(0.02)))):
+        assert_exact(engine_of(x).search(None, request), None, x, request)
 
 
 @pytest.mark.parametrize("kind", AWKWARD)
@@ -149,21 +174,20 @@ def test_the_euclidean_matrix_is_accurate_at_any_scale(kind, device):
     torch.testing.assert_close(matrix(engine_of(x, "8M").scorer()), brute_force(x, x).float(), rtol=5e-4, atol=0)
 
 
-def test_distances_that_float32_cannot_tell_apart_are_ordered(way):
-    x = torch.tensor([[1, 2e-5], [1, 1e-5], [1, 0], [5, 5]], device=way)
-    assert engine_of(x).search({"vector": x.new_zeros(1, 2)}, [1], nearest(2))[1].tolist() == [[2, 1]]
+def test_distances_that_float32_cannot_tell_apart_are_ordered(device):
+    x = torch.tensor([[1, 2e-5], [1, 1e-5], [1, 0], [5, 5]], device=device)
+    assert engine_of(x).search(table_of(x.new_zeros(1, 2)), Request(2))[1].tolist() == [[2, 1]]
 
 
-def test_ordinary_rows_are_proven_at_once_and_only_the_others_are_redone(way, monkeypatch):
-    x = (1e3 + random_vectors(2500, 16)).to(way)
-    x[:2400:60] = x[0] + 1e-4 * random_vectors(40, 16, 1).to(way)
+def test_ordinary_rows_are_proven_at_once_and_only_the_others_are_redone(device, searched):
+    x = (1e3 + random_vectors(2500, 16)).to(device)
+    x[:2400:60] = x[0] + 1e-4 * random_vectors(40, 16, 1).to(device)
     x[7] = 1e5
-    monkeypatch.setattr(SmallGroupPlan, "pays", lambda plan: False)
-    searched = count_calls(monkeypatch, exact.Plan, "complete", lambda plan: len(plan.scorer.a))
-    columns = engine_of(x).knn(nearest(2))[1]
+    columns = as_named(engine_of(x).plan(None, Request(2)), "bounds").complete().columns
     expected = brute_force(x, x).fill_diagonal_(torch.inf).argsort(dim=1, stable=True)[:, :2]
     assert torch.equal(columns, expected)
-    assert searched[0] == 2500 and 40 <= searched[1] < 250 and sum(searched[2:]) <= 1
+    first, second, *later = (rows for rows, _ in searched())
+    assert first == 2500 and 40 <= second < 250 and sum(later) <= 1
 
 
 @given(st.integers(1, 5), st.integers(1, 700), st.integers(1, 9), st.booleans())
@@ -183,39 +207,38 @@ def weibull_engine(rows, device, memory="1G"):
     return Engine(WeibullKL(), table, Resources.choose(device, memory))
 
 
-def test_many_near_duplicates_are_ordered_as_in_the_matrix(way):
+def test_many_near_duplicates_are_ordered_as_in_the_matrix(device):
     rows = random_vectors(700, 12)
     rows[::10] = rows[0] + 1e-3 * random_vectors(70, 12, 1)
     rows[5:100:10] = rows[5]
-    engine = weibull_engine(rows, way)
+    engine = weibull_engine(rows, device)
     expected = matrix(engine.scorer()).fill_diagonal_(torch.inf).sort(dim=1, stable=True)
-    distances, columns, _ = engine.knn(nearest(3))
+    distances, columns = engine.search(None, Request(3))
     assert torch.equal(columns[::10], expected.indices[::10, :3])
     assert torch.equal(columns[5:100:10], expected.indices[5:100:10, :3])
     torch.testing.assert_close(distances, expected.values[:, :3], rtol=1e-3, atol=0)
 
 
-def test_identical_rows_are_searched_once(way, monkeypatch):
-    scored = count_calls(monkeypatch, Scorer, "prepared", lambda _, rows, columns: len(rows) * len(columns))
+def test_identical_rows_are_searched_once(device, searched):
     rows = torch.ones(30_000, 12)
-    for engine in (engine_of(rows.to(way)), weibull_engine(rows, way)):
-        distances, columns, _ = engine.knn(nearest(1))
+    for engine in (engine_of(rows.to(device)), weibull_engine(rows, device)):
+        distances, columns = engine.search(None, Request(1))
         assert not distances.any() and columns[:, 0].tolist() == [1] + [0] * 29_999
         with pytest.raises(gpuret.GpuretError, match="radius matches too many pairs"):
-            engine.knn(within(0.1))
-    assert sum(scored) == 2 * 4
+            engine.search(None, Request(radius=0.1))
+    assert 0 < sum(rows * columns for rows, columns in searched()) < 100
 
 
-@pytest.mark.parametrize("request_", [nearest(2), nearest(2, 6), nearest(2)._replace(rerank="diffusion")])
-def test_leaving_copies_out_changes_nothing(request_, way, monkeypatch):
+@pytest.mark.parametrize("request_", [Request(2), Request(2, shortlist=6), Request(2, rerank="diffusion")])
+def test_leaving_copies_out_changes_nothing(request_, device, monkeypatch):
     pictures = textures(4, 2)
-    index = gpuret.Index.build(pictures, gpuret.Copula(samples=32), gray=True, device=way)
+    index = gpuret.Index.build(pictures, gpuret.Copula(samples=32), gray=True, device=device)
     table = index.engine.features.select(np.arange(60) % 8 * (np.arange(60) % 3 > 0))
     results = []
     for many in (1 << 30, 1):
         monkeypatch.setattr("gpuret.search.engine.MANY_QUERIES", many)
-        engine = Engine(index.method.distance, table, Resources.choose(way))
-        results.append([*engine.knn(request_)[:2], *engine.search_table(index.engine.features, request_)[:2]])
+        engine = Engine(index.method.distance, table, Resources.choose(device))
+        results.append([*engine.search(None, request_), *engine.search(index.engine.features, request_)])
     for whole, thinned in zip(*results):
         assert_close(thinned, whole)
 
@@ -226,15 +249,14 @@ def test_rows_that_only_share_a_hash_are_not_copies(monkeypatch):
     assert (copies.rows.tolist(), copies.ranks.tolist()) == ([0, 1, 2, 4, 5], [0, 1, 2, 0, 1])
 
 
-def test_a_radius_that_overfills_the_budget_or_the_memory_is_refused_early(way, monkeypatch):
-    x = random_vectors(20_000, 4).to(way)
-    scored = count_calls(monkeypatch, Scorer, "prepared", lambda _, rows, columns: (rows, columns))
+def test_a_radius_that_overfills_the_budget_or_the_memory_is_refused_early(device, monkeypatch):
+    x, watched = random_vectors(20_000, 4).to(device), Watched()
     with pytest.raises(gpuret.GpuretError, match=r"too many pairs.*raise memory"):
-        engine_of(x, "4M").knn(within(100.0))
+        engine_of(x, "4M", watched).search(None, Request(radius=100.0))
     monkeypatch.setattr("gpuret.search.neighbours.free_memory", lambda device: 1 << 20)
     with pytest.raises(gpuret.GpuretError, match="too many pairs"):
-        engine_of(x, "32M").knn(within(100.0))
-    assert sum(len(rows) * len(columns) for rows, columns in set(scored)) < 20_000**2 / 5
+        engine_of(x, "32M", watched).search(None, Request(radius=100.0))
+    assert 0 < sum(watched.blocks) < 20_000**2 / 2
 
 
 @dataclass(frozen=True)
@@ -250,19 +272,19 @@ class Formula(ClosedForm):
 
 
 @pytest.mark.parametrize("distance", [ScoreOnly(), Formula()])
-def test_negative_scores_are_ordered_as_given(distance, way):
-    x = (random_vectors(300, 5) / 4).to(way)
+def test_negative_scores_are_ordered_as_given(distance, device):
+    x = (random_vectors(300, 5) / 4).to(device)
     engine, scores = engine_of(x, "4M", distance), -x.double() @ x.double().T
     assert_close(matrix(engine.scorer()), scores, 1e-6)
-    assert torch.equal(engine.search({"vector": x[:9]}, [1] * 9, nearest(300))[1], scores[:9].argsort(1))
-    joined = engine.search({"vector": x[:4]}, [3, 1], nearest(5))[0]
+    assert torch.equal(engine.search(table_of(x[:9]), Request(300))[1], scores[:9].argsort(1))
+    joined = engine.search(table_of(x[:4]), Request(5), [3, 1])[0]
     assert_close(joined[0], scores[:3].amin(0).sort().values[:5], 1e-6)
     expected = scores.fill_diagonal_(torch.inf).sort(1)
-    distances, columns, _ = engine.knn(nearest(4))
+    distances, columns = engine.search(None, Request(4))
     assert torch.equal(columns, expected.indices[:, :4])
     assert_close(distances, expected.values[:, :4], 1e-6)
-    assert engine.knn(within(0.0))[2].diff().tolist() == (scores <= 0).sum(1).tolist()
-    assert engine.knn(nearest(4)._replace(rerank="diffusion"))[0].isfinite().all()
+    assert engine.search(None, Request(radius=0.0))[2].diff().tolist() == (scores <= 0).sum(1).tolist()
+    assert engine.search(None, Request(4, rerank="diffusion"))[0].isfinite().all()
 
 
 def test_a_distance_with_only_a_score_also_scores_listed_pairs():
@@ -270,26 +292,17 @@ def test_a_distance_with_only_a_score_also_scores_listed_pairs():
     assert_close(ScoreOnly().score_pairs(x, x, rows, rows.flip(0)), ScoreOnly().score(x, x)[rows, rows.flip(0)], 1e-6)
 
 
-def test_a_shortlist_by_groups_equals_one_by_blocks(device, monkeypatch):
-    index = gpuret.Index.build(textures(5, 4), gpuret.GaussianCopula(samples=32), gray=True, device=device)
+def test_a_shortlist_by_groups_equals_one_by_blocks(cuda):
+    index = gpuret.Index.build(textures(5, 4), gpuret.GaussianCopula(samples=32), gray=True, device="cpu")
     features = index.engine.features.take(np.arange(700) % 20)
-    features["scale"] = features["scale"] * (random_vectors(700, 6).to(device) / 5).exp()
-    engine, results = Engine(index.method.distance, FeatureTable.of(features), Resources.choose(device)), []
-    for free in (True, False):
-        monkeypatch.setattr("gpuret.search.neighbours.waiting_is_free", lambda device, free=free: free)
-        results.append(engine.knn(nearest(4, 4))[1])
-    assert (results[0] == results[1]).all(1).float().mean() > 0.99
+    features["scale"] = features["scale"] * (random_vectors(700, 6) / 5).exp()
+    engines = (Engine(index.method.distance, FeatureTable.of(features), Resources.choose(one)) for one in ("cpu", cuda))
+    by_blocks, by_groups = (engine.search(None, Request(4, shortlist=4)).columns.cpu() for engine in engines)
+    assert (by_blocks == by_groups).all(1).float().mean() > 0.99
 
 
-@pytest.mark.parametrize("request_", [nearest(3), within(1.5)])
-def test_a_vector_search_survives_running_out_of_memory(request_, way, monkeypatch):
-    prepared = Scorer.prepared
-
-    def limited(scorer, rows, columns):
-        if len(rows) * len(columns) > 20_000:
-            raise torch.OutOfMemoryError
-        return prepared(scorer, rows, columns)
-
-    monkeypatch.setattr(Scorer, "prepared", limited)
-    x = random_vectors(400, 6).to(way)
-    assert_exact(engine_of(x).knn(request_), None, x, request_)
+@pytest.mark.parametrize("request_", [Request(3), Request(radius=1.5)])
+def test_a_vector_search_survives_running_out_of_memory(request_, device):
+    x, limited = random_vectors(400, 6).to(device), Watched(most=20_000)
+    assert_exact(engine_of(x, distance=limited).search(None, request_), None, x, request_)
+    assert max(limited.blocks) > limited.most

@@ -1,4 +1,5 @@
 import json
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -10,14 +11,13 @@ import gpuret
 from gpuret import Index
 from gpuret.distances.closed_form import WeibullKL
 from gpuret.jobs import outputs
-from gpuret.runtime.device import Resources
-from gpuret.runtime.feature_table import FeatureTable
 from gpuret.search import diffusion
 from gpuret.search.codes import columns_of, distances_of, encode
-from gpuret.search.engine import Engine, Request
+from gpuret.search.engine import Request
 from gpuret.search.grid import Grid
 from gpuret.search.scoring import Scorer
 from tests.pictures import assert_close, texture, textures
+from tests.vectors import engine_of, random_vectors, table_of
 
 pytestmark = pytest.mark.slow_if_simulated
 
@@ -95,10 +95,8 @@ def test_near_duplicates_are_ordered_exactly_despite_the_matrix_product(k, memor
     random = torch.Generator().manual_seed(0)
     x = torch.nn.functional.normalize(torch.randn(2500, 64, generator=random))
     x[::5] = x[0] + 1e-5 * torch.randn(500, 64, generator=random)
-    engine = Engine(
-        gpuret.Signature().distance, FeatureTable.of({"vector": x.to(device)}), Resources.choose(device, memory)
-    )
-    distances, _, _ = engine.knn(Request(k, None, None, None))
+    engine = engine_of(x.to(device), memory)
+    distances, _ = engine.search(None, Request(k))
     exact = without_self(torch.cdist(x.double(), x.double(), compute_mode="donot_use_mm_for_euclid_dist"))
     torch.testing.assert_close(distances.cpu().double(), exact.values[:, :k], rtol=1e-5, atol=0)
 
@@ -132,21 +130,21 @@ def test_wrong_requests_are_named():
         index.pairwise(Index.build(textures(), "ggd"))
 
 
-def test_running_out_of_memory_gives_smaller_blocks_and_the_same_result(monkeypatch):
-    expected = Index.build(textures(), "weibull")
+class SmallBlocksOnly(WeibullKL):
+    def score(self, a, b):
+        if len(a["shape"]) * len(b["shape"]) > 5:
+            raise torch.OutOfMemoryError
+        return super().score(a, b)
+
+
+@dataclass(frozen=True)
+class ShortOfMemory(gpuret.Weibull):
+    distance = SmallBlocksOnly()
+
+
+def test_running_out_of_memory_gives_smaller_blocks_and_the_same_result():
+    expected, index = (Index.build(textures(), method) for method in ("weibull", ShortOfMemory()))
     matrix, graph = expected.pairwise(), expected.knn(3)
-    score = WeibullKL.score
-
-    def limited(function, size):
-        def call(self, *arguments):
-            if size(*arguments) > 5:
-                raise torch.OutOfMemoryError
-            return function(self, *arguments)
-
-        return call
-
-    monkeypatch.setattr(WeibullKL, "score", limited(score, lambda a, b: len(a["shape"]) * len(b["shape"])))
-    index = Index.build(textures(), "weibull")
     assert_close(index.pairwise(), matrix)
     assert torch.equal(index.knn(3).indices, graph.indices)
 
@@ -218,18 +216,29 @@ def test_diffusion_equals_a_dense_solve_and_follows_a_curve(device):
     t = torch.linspace(0, 3, 60)
     x = torch.zeros(120, 64)
     x[:, 0], x[:, 1] = ((t / 6).repeat(2), torch.tensor([0.0, 0.12]).repeat_interleave(60))  # two parallel lines
-    engine = Engine(gpuret.Signature().distance, FeatureTable.of({"vector": x.to(device)}), Resources.choose(device))
-    request = Request(59, None, None, "diffusion")
-    plain, reranked = (engine.knn(one)[1] for one in (request._replace(rerank=None), request))
+    engine = engine_of(x.to(device))
+    request = Request(59, rerank="diffusion")
+    plain, reranked = (engine.search(None, one)[1] for one in (request._replace(rerank=None), request))
     assert (reranked[30] < 60).all() and not (plain[30] < 60).all()
 
-    graph = engine.graph(request)
+    graph = engine.graph()
     half = torch.zeros(120, 120, device=device).scatter_(1, graph.neighbours, graph.weights)
-    distances, columns, _ = engine.search({"vector": x[30:31].to(device)}, [1], Request(120, None, None, None))
+    distances, columns = engine.search(table_of(x[30:31].to(device)), Request(120))
     seed = (torch.eye(120, device=device) - diffusion.ALPHA * (half + half.T))[columns[0]][
         :, columns[0]
     ] @ graph._spread(distances, columns)[0]
     assert float(seed[0]) == pytest.approx(1, abs=0.01) and seed[diffusion.DEGREE + 1 :].abs().max() < 0.01
+
+
+def test_diffusion_ranks_a_query_of_several_rows_as_the_nearest_of_them(device):
+    """With so little memory each query is a strip of its own."""
+    x = random_vectors(1200, 3).to(device)
+    engine, queries, sizes = engine_of(x, "1M"), table_of(x[:6] + 0.01), [3, 1, 2]
+    plain = engine.search(queries, Request(diffusion.REACH), sizes)
+    expected = engine.graph().rerank(*plain).sort(1).values[:, :5]
+    actual = engine.search(queries, Request(5, rerank="diffusion"), sizes)
+    assert torch.equal(actual.columns, columns_of(expected))
+    assert_close(actual.distances, distances_of(expected))
 
 
 def test_diffusion_serves_new_queries_and_every_row(index):

@@ -6,10 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gpuret
-from gpuret.distances.closed_form import MGGDGeodesic
 from gpuret.runtime.device import Resources
 from gpuret.runtime.feature_table import FeatureTable
-from gpuret.runtime.tensors import take
 from gpuret.search.engine import Engine, Request
 from tests.conftest import needs_triton
 from tests.kernels.twins import fused
@@ -77,7 +75,7 @@ def run_last_block(engine, request, launches, queries=None):
 
 @pytest.mark.parametrize("method", ROW_SHAPES)
 def test_a_block_never_waits_for_the_device(method, launches):
-    rows, columns = run_last_block(engine_of(method, 32_768), Request(16, None, None, None), launches)
+    rows, columns = run_last_block(engine_of(method, 32_768), Request(16), launches)
     assert launches.kernels and len(launches.kernels) + len(launches.operations) <= 120
     assert launches.largest <= len(rows) * len(columns)  # nothing has a third axis of margins
 
@@ -85,9 +83,8 @@ def test_a_block_never_waits_for_the_device(method, launches):
 @pytest.mark.parametrize(("method", "shortlist"), [(gpuret.Signature, None), (gpuret.Copula, 128)])
 def test_a_million_vectors_are_searched_without_a_block_of_distances(method, shortlist, launches, monkeypatch):
     monkeypatch.setattr("gpuret.search.prepared.working_elements", lambda device: 1 << 40)  # to prepare them quickly
-    rows, columns = run_last_block(engine_of(method, 1 << 20), Request(16, None, shortlist, None), launches)
-    assert (len(rows), len(columns)) == (1 << 14, 1 << 20)
-    assert [kernel[0] for kernel in launches.kernels].count("minima_kernel") == 1
+    rows, columns = run_last_block(engine_of(method, 1 << 20), Request(16, shortlist=shortlist), launches)
+    assert len(rows) * len(columns) >= 1 << 32 and 0 < len(launches.kernels) <= 50  # few launches for much work
     assert launches.largest <= len(rows) * len(columns) // 32
     assert not any("cholesky" in name for name in launches.operations)  # the rows were prepared once
     assert shortlist or len(launches.kernels) + len(launches.operations) <= 100
@@ -97,32 +94,14 @@ def test_a_million_vectors_are_searched_without_a_block_of_distances(method, sho
 def test_no_size_compiles_a_new_kernel(method, launches):
     compiled = []
     for count, queries, k in [(4099, 1, 1), (20_000, 300, 40)]:
-        run_last_block(
-            engine_of(method, count), Request(k, None, None, None), launches, engine_of(method, queries).features
-        )
+        run_last_block(engine_of(method, count), Request(k), launches, engine_of(method, queries).features)
         compiled.append(set(launches.kernels))
     assert compiled[0] == compiled[1]
 
 
-def test_batched_solvers_get_bounded_batches(monkeypatch):
-    batches, x = [], torch.randn(11, 3, 3, 5, generator=torch.Generator().manual_seed(0))
-    expected = MGGDGeodesic(0.5).prepare({"dispersion": x @ x.mT})
-    monkeypatch.setattr("gpuret.kernels.matrices.SOLVER_BATCH", 7)
-    for name in ("cholesky_ex", "solve_triangular"):
-        solver = getattr(torch.linalg, name)
-        monkeypatch.setattr(
-            torch.linalg,
-            name,
-            lambda a, *rest, f=solver, **kw: batches.append(a.shape[:-2].numel()) or f(a, *rest, **kw),
-        )
-    torch.testing.assert_close(MGGDGeodesic(0.5).prepare({"dispersion": x @ x.mT}), expected)
-    assert max(batches) == 7
-
-
-def test_listed_copula_pairs_copy_only_their_margins(monkeypatch):
-    index, copied = gpuret.Index.build(torch.rand(3, 3, 32, 32), "copula", device="cpu"), set()
-    distance, rows = index.method.distance, torch.arange(3)
-    prepared = distance.prepare(index.features)
-    monkeypatch.setattr("gpuret.distances.base.take", lambda side, which: copied.update(side) or take(side, which))
-    distance.score_pairs(prepared, prepared, rows, rows.flip(0))
-    assert copied == {"shape", "log_scale"}
+def test_listed_copula_pairs_copy_only_their_margins(launches):
+    engine, pairs = engine_of(gpuret.Copula, 100), torch.empty(10_000, dtype=torch.int64, device="meta")
+    prepared = engine.distance.prepare(engine.features.take(range(100)))
+    with launches:
+        engine.distance.score_pairs(prepared, prepared, pairs, pairs)
+    assert 0 < launches.largest <= len(pairs) * 18

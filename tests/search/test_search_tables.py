@@ -1,7 +1,9 @@
 """Searching rows that lie in many segments, that change, and that several threads or ranks share."""
 
+import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,12 +22,11 @@ from gpuret.runtime.ranks import Team
 from gpuret.runtime.tensors import length, move
 from gpuret.search.engine import Engine, Request
 from gpuret.search.matrix import matrix
-from gpuret.search.scoring import Scorer
 from tests.pictures import assert_close, textures
 from tests.search.test_search_launches import Launches
-from tests.vectors import assert_exact, engine_of, random_vectors
+from tests.vectors import assert_exact, engine_of, random_vectors, table_of
 
-NEAREST, SHORTLISTED = Request(3, None, None, None), Request(3, None, 8, None)
+NEAREST, SHORTLISTED = Request(3), Request(3, shortlist=8)
 METHOD = gpuret.GaussianCopula(samples=32)
 
 
@@ -69,7 +70,7 @@ def test_a_query_among_mapped_vectors_keeps_and_copies_next_to_nothing():
     slots[::5000] = slots[::5000][::-1].copy()
     engine = Engine(Euclidean(), in_segments(x, 6000, slots), Resources.choose("cpu", "4G"))
     with Launches() as launches:
-        result = engine.search({"vector": x[:1] + 0.5}, [1], NEAREST)
+        result = engine.search(table_of(x[:1] + 0.5), NEAREST)
     assert_exact(result, x[:1] + 0.5, x[slots], NEAREST)
     assert launches.largest < x.numel() / 10 and engine.scorer().b.table() is engine.features
 
@@ -78,7 +79,7 @@ def test_changes_prepare_only_the_new_rows(models, prepared, device):
     everything, resources = FeatureTable.of(move(models, device)), Resources.choose(device, "1G")
     rows = np.arange(100)
     engine = Engine(METHOD.distance, everything.select(rows), resources)
-    first, first_result = engine, engine.knn(SHORTLISTED)
+    first, first_result = engine, engine.search(None, SHORTLISTED)
     changes = [
         [np.arange(101)],  # an append
         [np.array([*range(40), 150, *range(41, 101)])],  # a replacement
@@ -91,13 +92,13 @@ def test_changes_prepare_only_the_new_rows(models, prepared, device):
             earlier = np.array([list(rows).index(row) if row in rows else -1 for row in changed])
             engine, rows = engine.updated(everything.select(changed), earlier), changed
         prepared.update(dict.fromkeys(prepared, 0))
-        results = engine.knn(SHORTLISTED), engine.knn(NEAREST)
+        results = engine.search(None, SHORTLISTED), engine.search(None, NEAREST)
         assert set(prepared.values()) == {len(set(rows) - before)}
         fresh = Engine(METHOD.distance, everything.select(rows), resources)
         for result, request in zip(results, (SHORTLISTED, NEAREST)):
-            assert torch.equal(result[1], fresh.knn(request)[1])
+            assert torch.equal(result[1], fresh.search(None, request)[1])
     assert sum(segment.rows for segment in engine.scorer().b.table().segments) == 30
-    assert torch.equal(first.knn(SHORTLISTED)[1], first_result[1])
+    assert torch.equal(first.search(None, SHORTLISTED)[1], first_result[1])
 
 
 def test_appends_leave_the_prepared_rows_where_they_are(models):
@@ -114,34 +115,31 @@ def test_appends_leave_the_prepared_rows_where_they_are(models):
 def test_an_engine_can_be_emptied_and_filled(models):
     table, nothing = FeatureTable.of(models), np.empty(0, np.int64)
     engine = Engine(METHOD.distance, table, Resources.choose("cpu"))
-    expected = engine.knn(SHORTLISTED)[1]
+    expected = engine.search(None, SHORTLISTED)[1]
     empty = engine.updated(table.select(nothing), nothing)
-    assert empty.knn(SHORTLISTED)[1].shape == (0, 0)
-    assert torch.equal(empty.updated(table, np.full(200, -1)).knn(SHORTLISTED)[1], expected)
+    assert empty.search(None, SHORTLISTED)[1].shape == (0, 0)
+    assert torch.equal(empty.updated(table, np.full(200, -1)).search(None, SHORTLISTED)[1], expected)
 
 
 @pytest.mark.parametrize("memory", ["1M", "1G"])
 def test_threads_share_an_engine(memory, models, prepared):
     table = FeatureTable.of(models).select(np.arange(30))
-    requests = [NEAREST, SHORTLISTED, Request(3, None, None, "diffusion"), Request(None, 1.0, None, None)] * 2
+    requests = [NEAREST, SHORTLISTED, Request(3, rerank="diffusion"), Request(radius=1.0)] * 2
     alone, shared = (Engine(METHOD.distance, table, Resources.choose("cpu", memory)) for _ in range(2))
-    expected = [alone.knn(request) for request in requests]
+    expected = [alone.search(None, request) for request in requests]
     serial = dict(prepared)
     with ThreadPoolExecutor(8) as pool:
-        for result, wanted in zip(pool.map(shared.knn, requests), expected):
+        for result, wanted in zip(pool.map(partial(shared.search, None), requests), expected):
             assert torch.equal(result[1], wanted[1])
     assert memory == "1M" or all(prepared[kind] <= 2 * serial[kind] + 8 for kind in prepared)
 
 
-@pytest.mark.parametrize(
-    "request_", [NEAREST, SHORTLISTED, Request(None, 1.0, None, None), Request(3, None, None, "diffusion")]
-)
+@pytest.mark.parametrize("request_", [NEAREST, SHORTLISTED, Request(radius=1.0), Request(3, rerank="diffusion")])
 def test_another_table_is_searched_and_the_job_resumes(request_, models, tmp_path, monkeypatch):
     table = FeatureTable.of(models)
     engine = Engine(METHOD.distance, table.select(np.arange(40)), Resources.choose("cpu", "1M"))
     queries, results, units = table.select(np.arange(200)[::-1].copy()), [], []
-    expected = engine.search(queries.take(range(200)), [1] * 200, request_)
-    assert torch.equal(engine.search_table(queries, request_)[1], expected[1])
+    expected = engine.search(queries, request_)
     done = outputs._Checkpoints.done
 
     def interrupted(checkpoints, unit):
@@ -161,19 +159,19 @@ def test_another_table_is_searched_and_the_job_resumes(request_, models, tmp_pat
     assert units == list(range(len(units)))
 
 
-def test_unproven_rows_stay_unproven_across_a_restart(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuret.search.neighbours.waiting_is_free", lambda device: False)
+def test_unproven_rows_stay_unproven_across_a_restart(cuda, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(outputs, "CHECKPOINT_SECONDS", -1)
     monkeypatch.setattr(outputs, "CHECKPOINT_RATIO", -1)
     x, results = random_vectors(1500, 4), []
     x[::30] = x[0] + 1e-5 * random_vectors(50, 4, 1)
+    x = x.to(cuda)
     with pytest.raises(ZeroDivisionError):
         outputs.write_knn(engine_of(x, "64M"), NEAREST, tmp_path / "k", Team(), lambda result: 1 / 0)
-    prepared, searched = Scorer.prepared, []
-    monkeypatch.setattr(Scorer, "prepared", lambda self, *block: searched.append(len(self.a)) or prepared(self, *block))
+    caplog.set_level(logging.DEBUG, "gpuret")
     outputs.write_knn(engine_of(x, "64M"), NEAREST, tmp_path / "k", Team(), results.append)
     assert_exact(results[0], None, x, NEAREST)
-    assert 50 <= max(searched) < 1500
+    _, again, *_ = (record.args[0] for record in caplog.records if record.msg.startswith("searching"))
+    assert "resuming" in caplog.text and 50 <= again < 1500
 
 
 @pytest.mark.skipif(os.name != "posix", reason="only POSIX systems lock pages")

@@ -218,10 +218,10 @@ def test_every_rule_for_the_logarithm_holds_over_its_range():
     assert x[-1] > 3 * (1e8 * 3 / 8 / 2) ** 2 / 1e-3  # the log colours of pixels from -1e8 to 0, over their ridge
 
 
-def test_cholesky_in_bounded_batches_equals_numpy(monkeypatch, device):
-    monkeypatch.setattr(matrices, "SOLVER_BATCH", 4)
-    x = np.random.default_rng(0).standard_normal((3, 3, 4, 9))
-    scatters = torch.tensor(x @ x.mT, device=device)
-    assert_close(matrices.cholesky(scatters), np.linalg.cholesky(x @ x.mT), 1e-12)
-    scatters[2, 1] *= -1
-    assert matrices.positive_definite(scatters).flatten().tolist() == [True] * 7 + [False, True]
+def test_solvers_equal_numpy_on_more_matrices_than_one_call_takes(device):
+    x = np.random.default_rng(0).standard_normal((3, 7000, 2, 9))
+    scatters, expected = torch.tensor(x @ x.mT, device=device), np.linalg.cholesky(x @ x.mT)
+    assert_close(lower := matrices.cholesky(scatters), expected, 1e-12)
+    assert_close(matrices.invert_lower(lower), np.linalg.inv(expected), 1e-12)
+    scatters[2, 6001] *= -1
+    assert (~matrices.positive_definite(scatters)).nonzero().tolist() == [[2, 6001]]

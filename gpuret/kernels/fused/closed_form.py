@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpuret.kernels import closed_form, tables
+from gpuret.kernels import closed_form
 from gpuret.kernels.fused.squares import launch, locate, store
+from gpuret.kernels.fused.tables import bounded_exp
 
 EULER = tl.constexpr(closed_form.EULER)
-MAX_EXPONENT = tl.constexpr(tables.MAX_EXPONENT)
 HALF_LOG_TWO_PI = tl.constexpr(math.log(2 * math.pi) / 2)
 SIDE = 32
 WARPS = 4
@@ -19,20 +19,17 @@ GEODESIC_WARPS = 8  # its float64 values take twice the registers
 
 
 @triton.jit
-def _log_gamma(x: tl.tensor) -> tl.tensor:
-    """For x > 0: Stirling's series at x + 3, where its next term is below float32's step, and three steps down."""
-    z = x + 3
+def log_gamma(x: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
+    """For x > 0: Stirling's series at x + STEPS, and so many steps down. 3 suit float32, and 8 come within 1e-11."""
+    z = x + STEPS
     r = 1 / z
     s = r * r
     series = r * (1 / 12 + s * (-1 / 360 + s * (1 / 1260 - s * (1 / 1680))))
-    # z^3 goes into the second logarithm, which keeps both terms small and the product finite.
-    return (x - 0.5) * tl.log(z) - tl.log((x * r) * ((x + 1) * r) * ((x + 2) * r)) - z + (HALF_LOG_TWO_PI + series)
-
-
-@triton.jit
-def _bounded_exp(x: tl.tensor) -> tl.tensor:
-    capped = tl.minimum(x, MAX_EXPONENT)
-    return tl.exp(capped) * (x - capped + 1)
+    # z^STEPS goes into the second logarithm, which keeps both terms small and the product finite.
+    product = x * r
+    for k in tl.static_range(1, STEPS):
+        product *= (x + k) * r
+    return (x - 0.5) * tl.log(z) - tl.log(product) - z + (HALF_LOG_TWO_PI + series)
 
 
 @triton.jit
@@ -42,10 +39,10 @@ def _one_way(own: tl.tensor, other: tl.tensor, SIDE: tl.constexpr, WEIBULL: tl.c
     offset = shape * (tl.load(own + SIDE) - tl.load(other + SIDE))
     if WEIBULL:
         ratio = shape * reciprocal
-        divergence = (_bounded_exp(_log_gamma(ratio + 1) + offset) - 1) - offset + EULER * (ratio - 1)
+        divergence = (bounded_exp(log_gamma(ratio + 1, 3) + offset) - 1) - offset + EULER * (ratio - 1)
     else:
-        exponent = _log_gamma((shape + 1) * reciprocal) - tl.load(own + 3 * SIDE) + offset
-        divergence = _bounded_exp(exponent) - reciprocal
+        exponent = log_gamma((shape + 1) * reciprocal, 3) - tl.load(own + 3 * SIDE) + offset
+        divergence = bounded_exp(exponent) - reciprocal
     return divergence
 
 

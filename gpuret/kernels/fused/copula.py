@@ -13,6 +13,7 @@ from gpuret.kernels import tables
 from gpuret.kernels.copula import Factor, Scores
 from gpuret.kernels.fused.copula_algebra import first_factor_kernel, likelihood_kernel, step_kernel
 from gpuret.kernels.fused.launch import any_size, on
+from gpuret.kernels.fused.tables import look_up
 
 CELLS = tl.constexpr(tables.CELLS)
 SPAN = tl.constexpr(2048)
@@ -52,10 +53,7 @@ def pass_kernel(
         scores, whites = (), ()
         radius, logs, product = zeros, zeros, zeros + 1
         for d in tl.static_range(P):
-            position = tl.load(positions + (picture * P + d) * pitch + sample, mask=real, other=0.0)
-            line = tl.load(lines + position.to(tl.int32))  # intercept and slope, as one 64-bit word
-            t = line.to(tl.int32).to(tl.float32, bitcast=True)
-            t += position * (line >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+            t = look_up(lines, tl.load(positions + (picture * P + d) * pitch + sample, mask=real, other=0.0))
             scores += (t,)
             white = t
             if whiten is not None:

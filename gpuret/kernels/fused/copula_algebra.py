@@ -1,19 +1,17 @@
 # mypy: disable-error-code="assignment"
 """The kernels of `fused.copula` that work on a picture's sums, in float64 and with one warp for each picture."""
 
-import math
-
 import triton
 import triton.language as tl
 
 from gpuret.kernels import copula
 from gpuret.kernels.fused import warp_matrix
+from gpuret.kernels.fused.closed_form import log_gamma
 from gpuret.kernels.fused.launch import any_size
 
 RIDGE = tl.constexpr(copula.RIDGE)
 FIRST_RIDGE = tl.constexpr(copula.FIRST_RIDGE)
 MAX_BOOST = tl.constexpr(copula.MAX_BOOST)
-HALF_LOG_2_PI = tl.constexpr(math.log(2 * math.pi) / 2)
 
 
 @triton.jit
@@ -120,18 +118,6 @@ def step_kernel(
     warp_matrix.store_cholesky(proposal, new_lower + matrix, new_whiten + matrix, P)
 
 
-@triton.jit
-def _log_gamma(x: tl.tensor) -> tl.tensor:
-    """Stirling's series at x + 8, which is within 1e-11 for x of at least 1."""
-    product = x
-    for k in tl.static_range(1, 8):
-        product *= x + k
-    x += 8
-    r = 1 / (x * x)
-    series = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / x
-    return (x - 0.5) * tl.log(x) - x + HALF_LOG_2_PI + series - tl.log(product)
-
-
 @any_size("dof", "lower")
 def likelihood_kernel(
     sums: tl.tensor,
@@ -150,7 +136,7 @@ def likelihood_kernel(
     constant = -tl.sum(tl.log(tl.load(lower + picture * (P * P) + j * (P + 1), mask=j < P, other=1.0)))
     if dof is not None:
         nu = tl.load(dof + picture)
-        constant += _log_gamma((nu + P) / 2) + (P - 1) * _log_gamma(nu / 2) - P * _log_gamma((nu + 1) / 2)
+        constant += log_gamma((nu + P) / 2, 8) + (P - 1) * log_gamma(nu / 2, 8) - P * log_gamma((nu + 1) / 2, 8)
     total = count * constant
     for part in range(parts):
         total += tl.load(sums + picture * parts + part)

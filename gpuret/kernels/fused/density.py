@@ -13,11 +13,11 @@ from torch import Tensor
 from gpuret.kernels import tables
 from gpuret.kernels.density import Models, Pairs
 from gpuret.kernels.fused.launch import on
+from gpuret.kernels.fused.tables import bounded_exp, look_up
 
 CELLS = tl.constexpr(tables.CELLS)
 Z_HIGH = tl.constexpr(tables.Z_HIGH)
 Z_PER_CELL = tl.constexpr(1 / tables.CELLS_PER_Z)
-MAX_EXPONENT = tl.constexpr(tables.MAX_EXPONENT)
 PAIRS_PER_PROGRAM = 16
 WARPS = 1
 
@@ -68,12 +68,8 @@ def density_kernel(
                 position = y * tl.load(slope + model * DIMS + d) + tl.load(offset + model * DIMS + d)
                 if MARGINS:
                     z = Z_HIGH - position * Z_PER_CELL
-                    capped = tl.minimum(z, MAX_EXPONENT)
-                    extra += z - tl.exp(capped) * (z - capped + 1)
-                position = tl.minimum(tl.maximum(position, 0.0), CELLS * 1.0)
-                line = tl.load(lines + position.to(tl.int32))  # intercept and slope, as one 64-bit word
-                t = line.to(tl.int32).to(tl.float32, bitcast=True)
-                t += position * (line >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+                    extra += z - bounded_exp(z)
+                t = look_up(lines, tl.minimum(tl.maximum(position, 0.0), CELLS * 1.0))
                 scores = scores + (t,)  # type: ignore[assignment]  # noqa: RUF005
                 white = t * tl.load(triangle + d * DIMS + d)
                 for e in tl.static_range(d):

@@ -27,8 +27,8 @@ def dtcwt_kernel(
     offset: tl.tensor,
     down_taps: tl.tensor,
     across_taps: tl.tensor,
-    down_places: tl.tensor,
-    across_places: tl.tensor,
+    down_origins: tl.tensor,
+    across_origins: tl.tensor,
     out: tl.tensor,
     height: tl.int32,
     width: tl.int32,
@@ -39,14 +39,14 @@ def dtcwt_kernel(
     floor: tl.float32,
     add: tl.float32,
 ) -> None:
-    """Planes x (N, height, width) -> out (N, 6, out_height, out_width). Taps and places are those of `_Axis`."""
+    """Planes x (N, height, width) -> out (N, 6, out_height, out_width). Taps and origins are those of `_Axis`."""
     per_row = tl.cdiv(out_width, SIDE)
     per_plane = per_row * tl.cdiv(out_height, SIDE)
     plane, patch = (tl.program_id(0) // per_plane).to(tl.int64), tl.program_id(0) % per_plane
     down_block, across_block = patch // per_row, patch % per_row
-    top, left = tl.load(down_places + 2 * down_block), tl.load(across_places + 2 * across_block)
-    down_taps += tl.load(down_places + 2 * down_block + 1) * down_chunks * (ROWS * CHUNK)
-    across_taps += tl.load(across_places + 2 * across_block + 1) * across_chunks * (ROWS * CHUNK)
+    top, left = tl.load(down_origins + 2 * down_block), tl.load(across_origins + 2 * across_block)
+    down_taps += tl.load(down_origins + 2 * down_block + 1) * down_chunks * (ROWS * CHUNK)
+    across_taps += tl.load(across_origins + 2 * across_block + 1) * across_chunks * (ROWS * CHUNK)
 
     outputs, inputs = tl.arange(0, ROWS), tl.arange(0, CHUNK)
     filtered = tl.zeros((ROWS, ROWS), tl.float32)
@@ -86,7 +86,7 @@ class _Axis(NamedTuple):
     """A filter bank as the kernel reads it."""
 
     taps: Tensor  # (matrices, chunks, ROWS, CHUNK); all the blocks in the middle of an axis share one matrix
-    places: Tensor  # (blocks, 2) in int32: each block's first input, and the number of its matrix
+    origins: Tensor  # (blocks, 2) in int32: each block's first input, and the number of its matrix
     outputs: int
 
 
@@ -112,9 +112,9 @@ def _axis(bank: FilterBank) -> _Axis:
     distinct = tuple(dict.fromkeys(block.outputs for block in blocks))
     taps, firsts = _taps(template, distinct)
     numbers = [distinct.index(block.outputs) for block in blocks]
-    places = [(firsts[number] + block.shift, number) for number, block in zip(numbers, blocks)]
+    origins = [(firsts[number] + block.shift, number) for number, block in zip(numbers, blocks)]
     outputs = sum(len(block.outputs) for block in blocks)
-    return _Axis(taps, torch.tensor(places, dtype=torch.int32, device=template.device), outputs)
+    return _Axis(taps, torch.tensor(origins, dtype=torch.int32, device=template.device), outputs)
 
 
 def log_magnitudes(
@@ -124,9 +124,9 @@ def log_magnitudes(
     down, across = _axis(vertical), _axis(horizontal)
     out = x.new_empty((len(x), 6, down.outputs, across.outputs))
     with on(out):
-        dtcwt_kernel[(len(x) * len(down.places) * len(across.places),)](
+        dtcwt_kernel[(len(x) * len(down.origins) * len(across.origins),)](
             *(x.contiguous(), None if offset is None else offset.contiguous()),
-            *(down.taps, across.taps, down.places, across.places, out),
+            *(down.taps, across.taps, down.origins, across.origins, out),
             *(*x.shape[1:], down.outputs, across.outputs, down.taps.shape[1], across.taps.shape[1], floor, add),
             num_warps=WARPS,
             num_stages=STAGES,

@@ -8,10 +8,26 @@ from gpuret.kernels import tables
 from gpuret.kernels.fused.launch import any_size, on
 
 CELLS = tl.constexpr(tables.CELLS)
+MAX_EXPONENT = tl.constexpr(tables.MAX_EXPONENT)
 MIN_DOF = tl.constexpr(tables.MIN_DOF)
 BLOCK = tl.constexpr(128)
 BLOCKS = tl.constexpr(triton.cdiv(tables.CELLS + 1, BLOCK.value))
 WARPS = 4
+
+
+@triton.jit
+def bounded_exp(x: tl.tensor) -> tl.tensor:
+    """As `tables.bounded_exp`."""
+    capped = tl.minimum(x, MAX_EXPONENT)
+    return tl.exp(capped) * (x - capped + 1)
+
+
+@triton.jit
+def look_up(lines: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """Interpolate one model's table, in which a cell's intercept and slope are one 64-bit word."""
+    line = tl.load(lines + position.to(tl.int32))
+    intercept = line.to(tl.int32).to(tl.float32, bitcast=True)
+    return intercept + position * (line >> 32).to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit

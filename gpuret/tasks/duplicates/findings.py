@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from gpuret.tasks.duplicates import ranking
-from gpuret.tasks.duplicates.groups import Copies
+from gpuret.tasks.duplicates.groups import Copies, pair_of
 from gpuret.tasks.duplicates.identical import Identical
 from gpuret.tasks.duplicates.matching import Matches
 from gpuret.tasks.duplicates.pictures import PictureSet
@@ -64,7 +64,7 @@ def findings(pictures: PictureSet, same: Identical, matches: Matches | None, cop
         other = max(
             graph[number], key=lambda one: (dropped.get(one, (None,))[0] != number, graph[number][one].similarity)
         )
-        verdict = copies.verdicts.get((min(number, other), max(number, other))) if copies else None
+        verdict = copies.verdicts.get(pair_of(number, other)) if copies else None
         reason = verdict.why if verdict and isinstance(verdict.why, str) else _UNVERIFIED
         similarity = graph[number][other].similarity
         return [Member(one, "review", reason, similarity, "similar") for one in (number, *twins[number])]

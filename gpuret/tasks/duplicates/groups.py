@@ -39,7 +39,7 @@ class Copies:
         for number in sorted(self._parents, key=lambda number: len(self._line(number))):
             # If the root cannot stand for it, a nearer picture may, unless that one is dropped itself.
             for kept in reversed(self._line(number)[1:]):
-                verdict = self.verdicts.get(pair := _pair(kept, number))
+                verdict = self.verdicts.get(pair := pair_of(kept, number))
                 if (
                     kept not in found
                     and verdict
@@ -78,7 +78,7 @@ class Copies:
     def _ask(self, wanted: Iterable[tuple[int, int]]) -> bool:
         """Verify the pairs that are new and whose thumbnails match closely. Returns whether any was new."""
         graph, warps, is_against = self._matches.graph, self._scene_warps, self._pictures.is_against
-        pairs = {_pair(a, b) for a, b in wanted if a != b and (is_against[a] != is_against[b]) == self._has_against}
+        pairs = {pair_of(a, b) for a, b in wanted if a != b and (is_against[a] != is_against[b]) == self._has_against}
         pairs -= self._asked
         self._asked |= pairs
         self._matches.propose((a, b, np.linalg.inv(warps[a]) @ warps[b]) for a, b in sorted(pairs) if b not in graph[a])
@@ -94,5 +94,6 @@ class Copies:
         return bool(pairs)
 
 
-def _pair(first: int, second: int) -> Pair:
+def pair_of(first: int, second: int) -> Pair:
+    """The key of two pictures in `Copies.verdicts`."""
     return min(first, second), max(first, second)

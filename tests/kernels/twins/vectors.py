@@ -1,5 +1,3 @@
-from unittest import mock
-
 import torch
 from torch.nn.functional import pad
 
@@ -8,7 +6,7 @@ from gpuret.kernels import vectors
 from gpuret.search.engine import Request
 from tests.kernels.twins import Case, fused, unfused
 from tests.pictures import assert_close, textures
-from tests.vectors import assert_exact, brute_force, engine_of, random_vectors
+from tests.vectors import assert_exact, brute_force, engine_of, random_vectors, table_of
 
 
 def by_group(values):
@@ -93,9 +91,9 @@ def check_whole_searches(device):
     index = gpuret.Index.build(textures(3, 2), gpuret.Copula(samples=32), gray=True, device=device)
     with unfused():
         expected = index.knn(2, shortlist=3)
-    with fused(), mock.patch("gpuret.search.neighbours.waiting_is_free", return_value=False):
-        for request in (Request(2, None, None, None), Request(None, 8.5, None, None)):
-            assert_exact(engine_of(x).search({"vector": x[:2] + 0.1}, [1, 1], request), x[:2] + 0.1, x, request)
+    with fused():
+        for request in (Request(2), Request(radius=8.5)):
+            assert_exact(engine_of(x).search(table_of(x[:2] + 0.1), request), x[:2] + 0.1, x, request)
         assert torch.equal(index.knn(2, shortlist=3).indices, expected.indices)
 
 
