@@ -25,6 +25,7 @@ SUITES = {
     "signature": "the signature against ResNet-50, and under growth, diffusion and rotation (needs the networks extra)",
     "scale": "shortlists, ranks, peak memory, and a million rows",
     "ingest": "the way from files to rows, beside a plain pool of decoders",
+    "remote": "tar shards from S3 beside the disk, and single files with latency beside a DataLoader",
     "gpu": "the GPU figures in under eight minutes",
     "tasks": "how well and how quickly locate, classify, outliers and cluster answer",
     "embeddings": "dinov2 beside transformers, imported vectors beside faiss, and compare (needs the networks extra)",

@@ -99,14 +99,17 @@ def _stamp_of(url: str, size: int, version: object) -> int:
 
 async def _collected(parts: AsyncIterator[bytes]) -> BinaryIO:
     """A file of all parts: in memory if it is small, and otherwise a temporary one."""
-    file: BinaryIO = io.BytesIO()
+    held, size, file = [], 0, None
     async for part in parts:
-        if isinstance(file, io.BytesIO) and file.tell() + len(part) > 2 * PART_BYTES:
-            held, file = file.getvalue(), tempfile.TemporaryFile()  # noqa: SIM115
-            file.write(held)
-        file.write(part)
-        if file.tell() > MAX_DOWNLOAD_BYTES:
+        held.append(part)
+        if (size := size + len(part)) > MAX_DOWNLOAD_BYTES:
             raise ImageError("over the limit of 64 GiB for a download; copy it to a disk first")
+        if size > 2 * PART_BYTES:
+            file = file or tempfile.TemporaryFile()  # noqa: SIM115
+            file.writelines(held)
+            held.clear()
+    if not file:
+        return io.BytesIO(b"".join(held))
     file.seek(0)
     return file
 
