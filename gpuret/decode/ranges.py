@@ -131,6 +131,10 @@ class ValueRanges:
         """Whether `settled` must be called before pictures are read."""
         return not self.is_settled and self.stated in (None, self.rules.value_range)
 
+    def lacks(self, kind: str) -> bool:
+        """Whether pictures of that kind get a range of their own."""
+        return kind != "fixed" and not (self.stated or self.rules.value_range or kind in self.found)
+
     def settled(self, sample: list[Extent], doubtful: list[Extent], query: bool) -> "ValueRanges":
         """With a range for each kind in a sample of the job's pictures.
 

@@ -69,7 +69,7 @@ def compare(
 ) -> "Comparison":
     """Score methods on the same pictures, each of which is decoded once. Their features are held in memory.
 
-    `labels` is "source", "folder", a CSV file, or a class for each row. `methods` are names or objects; by default,
+    `labels` is "source", "folder", a file, or a class for each row. `methods` are names or objects; by default,
     all that need no pretrained network. `queries` and `leave_out` are those of `evaluate`. The other arguments, and
     the picture `rules` such as `tile`, are those of `Index.build`. Raises UsageError for a wrong argument.
     """

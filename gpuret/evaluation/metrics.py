@@ -154,7 +154,7 @@ def evaluate(
 ) -> Scores:
     """Score an (N, N) matrix, or an index without holding its matrix.
 
-    `labels` has a class for each row; for an index it may also be "source", "folder" or a CSV file.
+    `labels` has a class for each row; for an index it may also be "source", "folder" or a file of labels.
     `leave_out` drops each query from its own ranking. `queries` scores a fixed random sample of rows.
     """
     source: Engine | Tensor

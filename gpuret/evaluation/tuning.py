@@ -220,7 +220,7 @@ def tune(
 ) -> Tuning:
     """Tune `gwc`, `ewc` or `wc`, starting from the options given.
 
-    `labels` is "source", "folder", a CSV file, or a class for each row. A third of the pictures are kept
+    `labels` is "source", "folder", a file of labels, or a class for each row. A third of the pictures are kept
     back for the report, unless `held_out` gives others. The images are read twice, so not from an iterator.
     """
     if not find_spec("cmaes"):

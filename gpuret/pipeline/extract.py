@@ -4,10 +4,13 @@ Four stages overlap. Worker processes decode; the calling thread hands out files
 one thread for a GPU, or one for each core of a CPU, extracts; and one more thread assembles the batches.
 """
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import chain, islice
 from typing import Any
+
+import numpy as np
 
 from gpuret.decode.ranges import ValueRanges
 from gpuret.decode.rules import Rules
@@ -25,6 +28,12 @@ from gpuret.sources.listing import Listing
 from gpuret.sources.objects import Images
 
 _LONGEST_LOT = 2048
+_WARNINGS = {
+    "is_faint": "%d of the pictures are too faint in their value range for this method to tell them apart; "
+    "index them with a narrower --range LO:HI, or use the method signature or copula",
+    "has_own_range": "the job's sample had no picture as deep as %d of the others, so each of those is scaled by its "
+    "own values; give --range LO:HI to scale them alike",
+}
 
 
 def extract(
@@ -82,18 +91,14 @@ def extract(
                     bar.update(len(parcel.finished))
                 yield from stages.finish()
 
-        skips, faint = SkipReporter(lister.roots, strict), 0
+        skips, counts = SkipReporter(lister.roots, strict), Counter[str]()
         for batch in batches():
             if strict or warn:
                 skips.report(batch.errors)
-            faint += int(batch.pictures.facts["is_faint"].sum())
+            counts.update({fact: np.count_nonzero(batch.pictures.facts[fact]) for fact in _WARNINGS})
             yield batch
-        if faint:
-            log.warning(
-                "%d of the pictures fill too little of their value range for this method to tell them apart; "
-                "index them with a narrower --range LO:HI, or use the method signature or copula",
-                faint,
-            )
+        for fact in +counts:
+            log.warning(_WARNINGS[fact], counts[fact])
 
 
 def _claimed(listings: list[Listing], team: Team) -> Iterator[Listing]:

@@ -198,6 +198,8 @@ def _page_pieces(page: Raster, number: int, plan: ReadPlan, facts: np.ndarray) -
         whole = raster.region(slice(None), slice(None))
         if not is_one_scale(whole, encoding) or might_be_missing(whole, encoding, raster.no_data):
             raise ImageError("some pictures of this batch must be read alone")
+    if plan.ranges.lacks(raster.kind) and encoding.white not in (1, 65535):
+        facts["has_own_range"] = True
     if plan.least_contrast and raster.kind != "fixed":
         levels = contrasts(raster, encoding)
         facts["is_faint"] |= (levels > 0) & (levels < plan.least_contrast)

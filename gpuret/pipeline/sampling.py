@@ -13,6 +13,7 @@ from gpuret.sources.source import ArraySources
 
 SAMPLE_SIZE = 32
 _MOST_MEMBERS = 10_000  # listing a tar means reading all of it
+_GOLDEN = 0.6180339887
 _PICTURES_A_CALL = 8
 _STATE_THEIR_DEPTH = {"jpg", "jpeg", "jpe", "jfif", "gif", "bmp", "webp", "avif"}
 _SUFFIXES = {suffix[1:] for suffix in PICTURE_SUFFIXES}
@@ -67,7 +68,9 @@ def _evenly_spread(listings: Sequence[Listing]) -> list[tuple[Listing, int]]:
     chosen = []
     for parts in by_suffix.values():
         total, first = sum(len(some) for _, some in parts), 0
-        wanted = {number * total // SAMPLE_SIZE for number in range(SAMPLE_SIZE)}
+        # A fixed step could meet only the masks among pictures that alternate with them.
+        shares = ((number + number * _GOLDEN % 1) / SAMPLE_SIZE for number in range(SAMPLE_SIZE))
+        wanted = {int(share * total) for share in shares} if total > SAMPLE_SIZE else set(range(total))
         for listing, part in parts:
             chosen += [(listing, part[n - first]) for n in sorted(wanted) if first <= n < first + len(part)]
             first += len(part)

@@ -10,12 +10,15 @@ _NO_MEMORY = re.compile(
     "|can't start new thread|failed to launch worker thread|resource temporarily unavailable",
     re.IGNORECASE,
 )
-_URL = re.compile(r"(\b\w{2,8}:/{1,2})(?:[^\s/]*@)?([^\s?]*)(?:\?\S*[^\s;:,.')])?")
+_URL_START = re.compile(r"(\b\w{2,8}:/{1,2})(?:[^\s/]*@)?")  # pathlib leaves one slash
+_QUERY = re.compile(r"\?\S*[^\s;:,.')]")
 
 
 def without_secrets(text: str) -> str:
     """A text whose URLs have no password and no query."""
-    return _URL.sub(r"\1\2", text) if ":/" in text else text
+    if not (url := _URL_START.search(text)):
+        return text
+    return text[: url.start()] + _QUERY.sub("", _URL_START.sub(r"\1", text[url.start() :]))
 
 
 class GpuretError(Exception):

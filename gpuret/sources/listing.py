@@ -16,6 +16,7 @@ FACTS = np.dtype(
         ("pixel_digest", np.int64),  # of all its pages' pixels, if the job reads by `first_look`
         ("left_out", np.int32),  # tiles or pages that gave no row
         ("is_faint", np.bool_),  # it fills too little of its value range for the method
+        ("has_own_range", np.bool_),  # it is deep, and the job has no value range for its kind
         ("is_in_range", np.bool_),  # it is known to be in the index's value range, however dark or bright it is
     ]
 )

@@ -11,12 +11,14 @@ from gpuret.runtime.errors import GpuretError
 from gpuret.sources import urls
 from gpuret.sources.archives import ARCHIVE_SUFFIXES
 from gpuret.sources.folders import has_signature
+from gpuret.sources.other_files import HEAD_BYTES, refuse_other_kind
 from gpuret.sources.path_lists import LIST_SUFFIXES, holds_paths, read_paths
 from gpuret.sources.remote.folders import are_folders
 from gpuret.sources.remote.stores import check_scheme
 from gpuret.sources.storage import suffix_name
 from gpuret.sources.urls import is_url
 
+_OTHER_SUFFIXES = (".json", ".yaml", ".yml", ".h5", ".hdf5", ".xlsx", ".xls", ".ods")
 _MOST_ASKED = 1000  # of more URLs than this, only those that end in a slash are folders
 
 
@@ -33,6 +35,9 @@ def expand(sources: Sequence[str]) -> tuple[list[str], dict[str, bool]]:
             is_key = re.search(r"#(\d+,\d+|page\d+)$", source)
             advice = "search for a row of the index with --key" if is_key else "check the path"
             raise GpuretError(f"{source} does not exist; {advice}")
+        if len(sources) == 1 and source.lower().endswith(_OTHER_SUFFIXES) and os.path.isfile(source):
+            with open(source, "rb") as file:
+                refuse_other_kind(source, file.read(HEAD_BYTES), "a picture, an archive or a list")
         is_list = _is_list(source)
         paths = list(map(_plain, read_paths(source))) if is_list else [source]
         parents = set(map(_folder_of, paths))

@@ -52,7 +52,7 @@ def classify(
 ) -> Classes:
     """Label `queries`, or else the unlabelled pictures of an index. If all have labels, look for the wrong ones.
 
-    `labels` is "folder", "source" or a CSV file; a sequence with a label or None for each row or each picture; or a
+    `labels` is "folder", "source" or a file; a sequence with a label or None for each row or each picture; or a
     mapping from keys to labels. What resembles no labelled row is "unknown", or without `unknown` gets the nearest
     class. A query that is in the index does not vote for itself, unless it is its class's only picture.
 

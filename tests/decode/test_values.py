@@ -287,3 +287,17 @@ def test_a_stored_index_goes_on_filling_bright_strays(tmp_path):
     folder.manifest_path.write_bytes(manifest.encode())
     hits = Index.load(tmp_path / "i").search(pictures[5], 1)
     assert hits.indices.item() == 5 and hits.distances.item() < 1e-4
+
+
+@pytest.mark.parametrize("first", ["a", "z"])
+def test_masks_that_alternate_with_deep_pictures_do_not_hide_them_from_the_sample(first, tmp_path):
+    for number in range(32):
+        Image.fromarray(DEPTHS["12 bits, smooth"](PICTURES)[number % 6, ..., 0]).save(tmp_path / f"{number:02}m.png")
+        Image.fromarray(PICTURES[0, ..., 0] > 128).save(tmp_path / f"{number:02}{first}.png")
+    assert Index.build(tmp_path, "weibull").ranges == {"integer": (0, 4095)}
+
+
+def test_deep_pictures_beyond_the_sample_are_scaled_by_their_own_values_with_a_warning(caplog):
+    deep = DEPTHS["12 bits, smooth"](PICTURES)
+    index = Index.build(iter([*np.repeat(PICTURES, 50, 0), *deep[3:5]]), "weibull")
+    assert index.pairwise()[[150, 200], [300, 301]].max() < 0.01 and "as 2 of" in caplog.messages[0]

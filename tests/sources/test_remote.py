@@ -361,3 +361,9 @@ def test_a_source_can_be_relocated_to_a_store(web, folder, tmp_path, cli):
     cli("relocate", tmp_path / "i", "pictures", f"{web.url}/pictures/")
     done = index_into(tmp_path / "i", f"{web.url}/pictures/", prune=True)
     assert (done.rows, done.unchanged, done.indexed) == (12, 12, 0)
+
+
+@pytest.mark.parametrize("url", ["https://me:hush@host/a b.png?sig=hush", "s3:/me:hush@bucket/a", "http://h/x?hush"])
+def test_no_error_quotes_a_secret(url):
+    message = str(gpuret.UsageError(f"is it a list? {url!r} and {url}: mend it"))
+    assert "hush" not in message and message.startswith("is it a list? '") and message.endswith(": mend it")

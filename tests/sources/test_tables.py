@@ -195,3 +195,9 @@ def test_labels_that_cannot_be_used_name_the_cause(name, content, message, tmp_p
     (tmp_path / name).write_bytes(content)
     with pytest.raises(GpuretError, match=message):
         gpuret.labels_for(Index.from_vectors(np.eye(2), ["0.png", "1.png"]), tmp_path / name.partition("/")[0])
+
+
+def test_annotations_given_as_the_source_are_named(tmp_path):
+    (tmp_path / "instances.json").write_text('{"images": [{"file_name": "a.jpg"}], "annotations": []}')
+    with pytest.raises(gpuret.GpuretError, match="COCO"):
+        Index.build(tmp_path / "instances.json")
