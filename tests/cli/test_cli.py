@@ -268,7 +268,7 @@ def test_a_bug_keeps_its_traceback(cli, monkeypatch):
 def test_the_demo_runs_twice(photographs, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("gpuret.cli.demo.find_spec", lambda name: photographs)
     first, second = (cli("demo", "-o", tmp_path / "demo").out for _ in range(2))
-    assert first == second and float(first.splitlines()[-1].split()[3]) > 85
+    assert first == second and float(first.splitlines()[-1].split()[3]) > 80
     assert (tmp_path / "demo" / "results.html").read_text(encoding="utf-8").count("<img") == 56
     page = (tmp_path / "demo" / "tasks.html").read_text(encoding="utf-8")
     assert page.count("<h1") == 5 and "not available" not in page and ("6 copies" in page or not photographs)

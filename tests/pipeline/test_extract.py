@@ -49,7 +49,9 @@ def test_an_extractor_may_give_rows_with_boxes(tile, device, tmp_path, monkeypat
     index = Index.load(tmp_path / "i", "cpu")
     cells = [(n, 16 * y, 16 * x) for n, p in enumerate(pictures) for y, x in np.ndindex(len(p) // 16, p.shape[1] // 16)]
     assert index.keys == [f"{n}#{y},{x}" for n, y, x in cells]
-    assert_close(index.features["vector"], [pictures[n][y : y + 16, x : x + 16].mean((0, 1)) for n, y, x in cells])
+    assert_close(
+        index.features["vector"], np.array([pictures[n][y : y + 16, x : x + 16].mean((0, 1)) for n, y, x in cells])
+    )
     hits = index.search(pictures[0][16:32, 48:64], 1)
     assert hits.keys == [["0#16,48"]] and hits.to_arrow()["left"].to_pylist() == [48]
     assert len(gpuret.outliers(index).scores) == 2 and len(gpuret.locate(index, pictures[1], k=1).to_arrow()) == 1
