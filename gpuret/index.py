@@ -227,7 +227,7 @@ class Index:
     @property
     def sources(self) -> dict[str, str]:
         """Label -> folder. A file's key is its source's label and its path within that folder."""
-        return dict(self._collection.roots.places)
+        return dict(self._collection.roots.folders)
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:

@@ -75,7 +75,7 @@ def extract_in_order(
     Files are named as `roots` names them. Those among the `indexed` are taken to be in the index's value range.
     `how` are further keywords of `extract`.
     """
-    lister, sources = Lister(Roots(roots.places if roots else None), in_order=True), dict[int, Source | None]()
+    lister, sources = Lister(Roots(roots.folders if roots else None), in_order=True), dict[int, Source | None]()
 
     def noting_sources(listings: Iterator[Listing]) -> Iterator[Listing]:
         for listing in listings:

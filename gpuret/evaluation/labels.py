@@ -146,7 +146,7 @@ def _read_labels(path: str, names: _Names) -> dict[str, str]:
         elif (table := read_table(file, names.likeness, is_labels=True)).scores or not is_folder:
             for line, cell, name, label in _table_labels(table, names):
                 if fault := give(name, label):
-                    raise GpuretError(f"{table.place(line)}: {cell!r} {fault}")
+                    raise GpuretError(f"{table.where(line)}: {cell!r} {fault}")
     # An archive is known by its path. If none of those is in the index, they have moved, and their names must do.
     for starts in (list(archives), list(map(os.path.basename, archives))):
         for start, members in zip(starts, archives.values()):
@@ -191,7 +191,7 @@ def _table_labels(table: Table, names: _Names) -> Iterator[tuple[int, str, str, 
             column = _label_column(table, [one for one, other in enumerate(cells) if other and one != named])
         if any(cells[max(len(table.headings), named + 1, column + 1) :]):
             raise GpuretError(
-                f"{table.place(line)} has more cells than the header; quote labels that hold the delimiter"
+                f"{table.where(line)} has more cells than the header; quote labels that hold the delimiter"
             )
         yield line, cell, name, cell_at(cells, column)
 

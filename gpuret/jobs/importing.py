@@ -77,7 +77,7 @@ def add_vectors(
     undone = [name for name in manifest.unfinished_sources if name in selection.unlisted]
     if folder:
         manifest.unfinished_sources = [*undone, names[0]]
-    if ANY_KEY not in collection.roots.places:
+    if ANY_KEY not in collection.roots.folders:
         collection.roots.point(ANY_KEY, _folder_of_pictures(matrix.keys_path, names[0]))
     step = max(1, shard_bytes // (method.dims * np.dtype(method.dtype).itemsize)) if shard_bytes else len(todo)
     with progress("importing", len(todo), "vectors") as bar:

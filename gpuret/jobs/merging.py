@@ -86,7 +86,7 @@ def _unite(into: Collection, other: Collection, label: str) -> bool:
 
     No row may come to stand for a file that is not in its source, where pruning would drop it.
     """
-    ours, theirs = into.roots.places[label], other.roots.places[label]
+    ours, theirs = into.roots.folders[label], other.roots.folders[label]
     if label == ANY_KEY or ours == theirs:
         return True
     if is_url(ours) or is_url(theirs):
@@ -104,14 +104,14 @@ def _unite(into: Collection, other: Collection, label: str) -> bool:
 def _adopt_sources(into: Collection, other: Collection) -> Callable[[str], str]:
     """Make `into` know the other's sources. Returns what becomes of each of the other's names."""
     roots, theirs, labels = into.roots, other.roots, {}
-    for label, place in theirs.places.items():
-        if label in roots.places and _unite(into, other, label):
+    for label, folder in theirs.folders.items():
+        if label in roots.folders and _unite(into, other, label):
             continue
-        if label not in roots.places and roots.split(label) is None and roots.prefix(place) is None:
-            roots.point(label, place)
-        roots.admit([place])
-        if roots.prefix(place) != label:
-            labels[label] = roots.prefix(place)
+        if label not in roots.folders and roots.split(label) is None and roots.prefix(folder) is None:
+            roots.point(label, folder)
+        roots.admit([folder])
+        if roots.prefix(folder) != label:
+            labels[label] = roots.prefix(folder)
 
     def renamed(name: str) -> str:
         label, rest = (labels and theirs.split(name)) or ("", "")

@@ -24,9 +24,9 @@ _SAMPLE = 8
 _LOOKS_FOR_A_READ = 16  # so many files' status costs about as much as one file's contents
 
 
-def holds_source(place: str, table: RowTable, label: str, fingerprints: Fingerprinter) -> bool:
+def holds_source(folder: str, table: RowTable, label: str, fingerprints: Fingerprinter) -> bool:
     """Whether every file of a source is in a folder, under the same path and with the same contents."""
-    return bool(_are_at(place, table, label, _files_of(table, label), fingerprints, all_or_none=True).all())
+    return bool(_are_at(folder, table, label, _files_of(table, label), fingerprints, all_or_none=True).all())
 
 
 def _files_of(table: RowTable, label: str) -> np.ndarray:
@@ -34,15 +34,15 @@ def _files_of(table: RowTable, label: str) -> np.ndarray:
     return files[table.files["stamp"][files] != ABSENT]
 
 
-def _paths(place: str, table: RowTable, label: str, files: np.ndarray) -> list[str]:
-    return [os.path.join(place, name[len(label) + 1 :]) for name in table.names.strings(files)]
+def _paths(folder: str, table: RowTable, label: str, files: np.ndarray) -> list[str]:
+    return [os.path.join(folder, name[len(label) + 1 :]) for name in table.names.strings(files)]
 
 
 def _are_at(
-    place: str, table: RowTable, label: str, files: np.ndarray, fingerprints: Fingerprinter, all_or_none: bool = False
+    folder: str, table: RowTable, label: str, files: np.ndarray, fingerprints: Fingerprinter, all_or_none: bool = False
 ) -> np.ndarray:
     """Whether each of a source's files (N,) is in a folder. With `all_or_none`, none is read if one is missing."""
-    sources = list(map(source_at, _paths(place, table, label, files)))
+    sources = list(map(source_at, _paths(folder, table, label, files)))
     if all_or_none and None in sources:
         return np.zeros(len(files), bool)
     stamps = stamps_of(sources)
@@ -53,9 +53,9 @@ def _are_at(
 
 
 class Reattacher:
-    """Recognises sources that have moved or been renamed: their files have left the old place, and all are elsewhere.
+    """Recognises sources that have moved or been renamed: their files have left the old folder, and all are elsewhere.
 
-    A folder that holds only some of them is another source, since the old place may merely be out of reach.
+    A folder that holds only some of them is another source, since the old folder may merely be out of reach.
     """
 
     def __init__(self, collection: Collection, fingerprints: Fingerprinter) -> None:
@@ -65,12 +65,12 @@ class Reattacher:
     def _lost(self) -> dict[str, np.ndarray]:
         """Some evenly spread files of each source that is not where it was."""
         lost = {}
-        for label, place in self._roots.places.items():
-            if is_url(place):  # only the sources that a job names are fetched
+        for label, folder in self._roots.folders.items():
+            if is_url(folder):  # only the sources that a job names are fetched
                 continue
             files = _files_of(self._table, label)
             sample = files[:: max(1, len(files) // _SAMPLE)]
-            if len(sample) and not any(map(source_at, _paths(place, self._table, label, sample))):
+            if len(sample) and not any(map(source_at, _paths(folder, self._table, label, sample))):
                 lost[label] = sample
         return lost
 
@@ -81,18 +81,18 @@ class Reattacher:
             return
         real = Path(os.path.realpath(folder))
         for label, sample in list(self._lost.items()):
-            places = map(str, (real, real / os.path.basename(roots.places[label]), *real.parents))
-            free = (place for place in places if roots.prefix(place) is None)
-            likely = [place for place in free if _are_at(place, table, label, sample, self._fingerprints).any()]
-            if place := next((one for one in likely if holds_source(one, table, label, self._fingerprints)), None):
-                log.info("source %s has moved to %s", label, place)
-                roots.point(label, place)
+            nearby = map(str, (real, real / os.path.basename(roots.folders[label]), *real.parents))
+            free = (one for one in nearby if roots.prefix(one) is None)
+            likely = [one for one in free if _are_at(one, table, label, sample, self._fingerprints).any()]
+            if found := next((one for one in likely if holds_source(one, table, label, self._fingerprints)), None):
+                log.info("source %s has moved to %s", label, found)
+                roots.point(label, found)
                 del self._lost[label]
             elif likely:
                 log.warning(
                     "source %s is not at %s, and %s has only some of its files, so that is indexed as another source; "
                     "if the first is gone for good, drop its rows with gpuret remove INDEX %s/",
-                    *(label, roots.places[label], likely[0], label),
+                    *(label, roots.folders[label], likely[0], label),
                 )
 
 

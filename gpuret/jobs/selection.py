@@ -43,8 +43,9 @@ class Selection:
         self.unlisted = set(collection.manifest.unfinished_sources)
         """What stopped jobs named, less the pictures that this one has listed."""
         self.missing: set[str] = set()
+        """Listed files of the index that their remote store says are not there."""
         self.unanswered: set[str] = set()
-        """Names of listed files of the index that a remote store says are not there, and that have no stamp now."""
+        """Those of which it says nothing."""
         self.mended: list[str] = []
         """Names of skipped files that turn out to be indexed as they are."""
 

@@ -121,14 +121,14 @@ def verify(path: PathLike, *, thorough: bool = True) -> list[str]:
     return folder.consistently(check)
 
 
-def _unfinished_places(collection: Collection) -> list[str]:
+def _unfinished_paths(collection: Collection) -> list[str]:
     """The folders that stopped jobs named, and the first of the single files or keys of each source."""
     roots, groups = collection.roots, dict[str, list[str]]()
     for name in collection.manifest.unfinished_sources:
         label, _ = roots.split(name) or (ANY_KEY, name)
-        place = f"key {name}" if label == ANY_KEY else (roots.locate(name) or name).rstrip("/")
-        groups.setdefault(place if label == ANY_KEY or os.path.isdir(place) else label, []).append(place)
-    return [places[0] + " and others" * (len(places) > 1) for places in groups.values()]
+        path = f"key {name}" if label == ANY_KEY else (roots.locate(name) or name).rstrip("/")
+        groups.setdefault(path if label == ANY_KEY or os.path.isdir(path) else label, []).append(path)
+    return [paths[0] + " and others" * (len(paths) > 1) for paths in groups.values()]
 
 
 def describe_index(path: PathLike) -> list[tuple[str, object]]:
@@ -149,11 +149,11 @@ def describe_index(path: PathLike) -> list[tuple[str, object]]:
         ("pictures", len(table.names)),
         *([("left out", f"{left_out} tiles or pages")] if left_out else []),
         ("state", state),
-        *(("unfinished", place) for place in _unfinished_places(collection)),
+        *(("unfinished", where) for where in _unfinished_paths(collection)),
         *([("missing", method.reason)] if isinstance(method, MissingMethod) else []),
         ("shards", f"{len(manifest.shards)}, {size_text(size)}"),
         *((name, f"{value!s:.100}") for name, value in settings.items() if value is not None),
         *((f"{kind} range", f"{low:g}:{high:g}") for kind, (low, high) in manifest.ranges.items()),
-        *((f"source {label}", place) for label, place in manifest.sources.items()),
-        *(("skipped", f"{place}: {reason}") for place, reason in collection.skipped_paths().items()),
+        *((f"source {label}", where) for label, where in manifest.sources.items()),
+        *(("skipped", f"{where}: {reason}") for where, reason in collection.skipped_paths().items()),
     ]

@@ -34,7 +34,7 @@ _OFFLINE_ADVICE = f"or put its {CONFIG} and {WEIGHTS} in a folder and give that 
 class Checkpoint:
     """A model's files. Two checkpoints are equal if their files are in the same place and have the same contents."""
 
-    place: str
+    address: str
     """What finds these very files again: an absolute folder, or OWNER/NAME@COMMIT."""
     folder: Path
     digest: str
@@ -49,17 +49,17 @@ class Checkpoint:
             folder = Path(os.path.abspath(path))
             for name in (CONFIG, WEIGHTS):
                 require((folder / name).is_file(), f"the model {model} has no {name}; save it with save_pretrained")
-            place = str(folder)
+            address = str(folder)
         elif named := _HUB_NAME.fullmatch(model):
             folder = _hub_file(named[1], named[2], CONFIG).parent  # a snapshot's folder is named by its commit
             _architecture(folder)
-            place = f"{named[1]}@{folder.name}"
+            address = f"{named[1]}@{folder.name}"
             _hub_file(named[1], folder.name, WEIGHTS)
         else:
             raise GpuretError(f"the model {model!r} is neither a folder nor OWNER/NAME; give one with --set model=...")
         _architecture(folder)
         status = (folder / WEIGHTS).stat()
-        return cls(place, folder, _digest(folder / WEIGHTS, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return cls(address, folder, _digest(folder / WEIGHTS, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
     @property
     def architecture(self) -> dict[str, Any]:

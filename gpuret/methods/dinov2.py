@@ -64,7 +64,7 @@ class DINOv2(Method):
 
     def pinned(self) -> Self:
         checkpoint = self._checkpoint()
-        return replace(self, model=checkpoint.place, weights=checkpoint.digest)
+        return replace(self, model=checkpoint.address, weights=checkpoint.digest)
 
     def _checkpoint(self) -> Checkpoint:
         found = Checkpoint.find(self.model)

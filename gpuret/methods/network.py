@@ -65,9 +65,9 @@ def _load(checkpoint: Checkpoint) -> Any:
             )
     except Exception as error:  # safetensors, the configuration's checks and the loader each have their own types
         reason = str(error).strip().partition("\n")[0]
-        raise GpuretError(f"the model {checkpoint.place} cannot be loaded ({reason:.200}); fetch it again") from error
+        raise GpuretError(f"the model {checkpoint.address} cannot be loaded ({reason:.200}); fetch it again") from error
     if missing := sorted(report["missing_keys"]):  # transformers would leave these random
-        raise GpuretError(f"the model {checkpoint.place} has no weights for {missing[0]}; give a whole DINOv2")
+        raise GpuretError(f"the model {checkpoint.address} has no weights for {missing[0]}; give a whole DINOv2")
     return model.eval().requires_grad_(False)
 
 

@@ -62,8 +62,8 @@ def check_output(path: PathLike, inputs: Iterable[PathLike] = (), overwrite: boo
     if target.exists() and target.stat().st_size:
         is_ours = has_mark(target)
         is_source = not is_ours and target.name.lower().endswith(PICTURE_SUFFIXES + ARCHIVE_SUFFIXES)
-        places = [target, *Path(os.path.abspath(path)).parents, *target.parents] if is_source else [target]
-        if not {_identity(place) for place in places}.isdisjoint(filter(None, map(_identity, inputs))):
+        holders = [target, *Path(os.path.abspath(path)).parents, *target.parents] if is_source else [target]
+        if not {_identity(holder) for holder in holders}.isdisjoint(filter(None, map(_identity, inputs))):
             raise StoreError(f"{path} is an input of this command; choose another name for the output")
         if not (is_ours or overwrite):
             raise StoreError(

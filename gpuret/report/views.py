@@ -99,14 +99,14 @@ class RowViews:
     sources: Sequence[Source | None] = ()
 
     def __call__(self, rows: np.ndarray) -> list[View]:
-        columns = self.table.rows
+        columns, remote_stamps = self.table.rows, dict[str, int]()
 
         @cache
         def source_of(file: int) -> Source | None:
             if self.roots is None:
                 return self.sources[file]
             path = self.roots.locate(self.table.names.strings(np.array([file]))[0])
-            return source_at(path) if path else None
+            return source_at(path, remote_stamps) if path else None
 
         fields = (columns[name][rows].tolist() for name in ("file", "page", "box"))
         return [View(source_of(file), page, tuple(box) or None, True) for file, page, box in zip(*fields)]
@@ -127,7 +127,7 @@ def _located(roots: Roots, names: list[str], were_read: list[bool]) -> list[str 
     """The path of each name. What was not read from a file, such as a vector, may still be named after a picture."""
 
     @cache
-    def place(folder: str) -> str | None:
+    def start_of(folder: str) -> str | None:
         found = roots.locate(folder)
         holders = (Path(found), *Path(found).parents) if found else ()
         if not found or any(one.name.lower().endswith(ARCHIVE_SUFFIXES) and not one.is_dir() for one in holders):
@@ -137,7 +137,7 @@ def _located(roots: Roots, names: list[str], were_read: list[bool]) -> list[str 
     def path(name: str, was_read: bool) -> str | None:
         folder, slash, base = name.rpartition("/")
         is_picture = base.lower().endswith(PICTURE_SUFFIXES)
-        if not (was_read or is_picture) or not (start := place(folder + slash)):
+        if not (was_read or is_picture) or not (start := start_of(folder + slash)):
             return None
         if is_url(start):  # a name that ends in the hash of a query is no URL
             return None if re.search(r"~[0-9a-f]{16}$", base) else urls.join(start, base)

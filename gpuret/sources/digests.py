@@ -27,6 +27,7 @@ def counted_stamp(stamp: int, members: int) -> int:
     """The stamp of a remote archive's members, which ends in their number.
 
     An index that has so many files with this stamp has all of the archive, which need not then be listed again.
+    The number of a damaged archive is 0.
     """
     return stamp - stamp % COUNTS + min(members, COUNTS - 1)
 

@@ -143,13 +143,14 @@ class Lister:
         for are_archives, run in groupby(self._entries(paths), lambda entry: isinstance(entry, Archive)):
             entries: Iterator[Any] = run
             for listing in self._members(entries, list_archives) if are_archives else _evened(entries):
-                if self.patterns:  # the error of a folder or an archive stays, since it may hold what is wanted
-                    are_pictures = (
-                        bool(x or name.lower().endswith(PICTURE_SUFFIXES))
-                        for name, x in zip(listing.names, listing.sources)
-                    )
-                    listing = listing[np.flatnonzero(list(map(self.admits, listing.names, are_pictures))).tolist()]
-                yield listing
+                yield self._admitted(listing) if self.patterns else listing
+
+    def _admitted(self, listing: Listing) -> Listing:
+        """The error of a folder or an archive stays unless it is excluded, since it may hold what is included."""
+        are_pictures = (
+            bool(x) or name.lower().endswith(PICTURE_SUFFIXES) for name, x in zip(listing.names, listing.sources)
+        )
+        return listing[np.flatnonzero(list(map(self.admits, listing.names, are_pictures))).tolist()]
 
     def _entries(self, paths: Sequence[str]) -> Iterator[Listing | Archive]:
         for kind, run in groupby(paths, kind_of):

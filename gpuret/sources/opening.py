@@ -107,31 +107,34 @@ def reason_for(error: Exception, source: Source | None) -> str:
     return getattr(error, "strerror", None) or f"cannot be decoded: {str(error) or type(error).__name__}"
 
 
-def source_at(path: str) -> Source | None:
+def source_at(path: str, remote_stamps: dict[str, int] | None = None) -> Source | None:
     """The source at a path that `Roots.locate` gave, which may lead into an archive. None if it is gone.
 
-    A remote file is not looked for, though a remote archive is listed.
+    A remote file is not looked for, though a remote archive is listed. It is asked for only once if the same
+    `remote_stamps` are passed each time.
     """
     if is_url(path):
-        return _remote_source_at(path)
+        return _remote_source_at(path, {} if remote_stamps is None else remote_stamps)
     if os.path.isfile(path):
         return File(path)
-    holder = next((place for place in Path(path).parents if os.path.lexists(place)), Path(path))
+    holder = next((parent for parent in Path(path).parents if os.path.lexists(parent)), Path(path))
     if not (holder.is_file() and holder.name.lower().endswith(ARCHIVE_SUFFIXES)):
         return None
     archive = File(str(holder))
     return _members_by_name(archive, archive.stamp()).get(Path(path).relative_to(holder).as_posix())
 
 
-def _remote_source_at(url: str) -> Source | None:
+def _remote_source_at(url: str, stamps: dict[str, int]) -> Source | None:
     host, name, _ = urls.split(url)
     holders = [folder for folder in folders_above(name) if folder.lower().endswith(ARCHIVE_SUFFIXES)]
     if not holders:
         return RemoteFile(url)
     archive = RemoteFile(urls.join(host, holders[-1]))
-    if (stamp := archive.stamp()) <= ABSENT:
+    try:
+        stamp = stamps[archive.url] if archive.url in stamps else stamps.setdefault(archive.url, archive.stamp())
+        return _members_by_name(archive, stamp).get(name[len(holders[-1]) + 1 :]) if stamp > ABSENT else None
+    except GpuretError:  # a package or the credentials are missing
         return None
-    return _members_by_name(archive, stamp).get(name[len(holders[-1]) + 1 :])
 
 
 @lru_cache(maxsize=8)

@@ -51,7 +51,8 @@ def expand(sources: Sequence[str]) -> tuple[list[str], dict[str, bool]]:
 
 def kind_of(path: str) -> Literal["folder", "archive", "file"]:
     """What an expanded path or URL names."""
-    if path.endswith("/") and "?" not in path if is_url(path) else os.path.isdir(path):
+    is_folder = (path.endswith("/") and not urls.split(path)[2]) if is_url(path) else os.path.isdir(path)
+    if is_folder:
         return "folder"
     return "archive" if suffix_name(path).endswith(ARCHIVE_SUFFIXES) else "file"
 
@@ -70,8 +71,12 @@ def _with_slashes(sources: list[str]) -> list[str]:
     unsure = [one for one in sources if is_url(one) and not (urls.split(one)[2] or one.lower().endswith(known))]
     if not 0 < len(unsure) <= _MOST_ASKED:
         return sources
-    is_folder = dict(zip(unsure, are_folders(unsure)))
-    return [one + "/" * is_folder.get(one, False) for one in sources]
+    answers = dict(zip(unsure, are_folders(unsure)))
+    for url, answer in answers.items():
+        # One of several URLs on the web is likely a picture, which is skipped when it is read.
+        if isinstance(answer, OSError) and (len(sources) == 1 or not urls.is_web(url)):
+            raise GpuretError(f"{url} cannot be reached ({answer.strerror}); check the URL, and your access")
+    return [one + "/" * (answers.get(one) is True) for one in sources]
 
 
 def _is_list(path: str) -> bool:

@@ -31,7 +31,7 @@ def _real(folder: str) -> str:
 def _upwards(real: str) -> Iterator[tuple[str, tuple[str, ...]]]:
     """A real folder and each above it, with the parts of the way back down."""
     if not is_url(real):
-        return ((str(place), Path(real).relative_to(place).parts) for place in (Path(real), *Path(real).parents))
+        return ((str(root), Path(real).relative_to(root).parts) for root in (Path(real), *Path(real).parents))
     host, parts = urls.split(real)[0], _parts(real)[1:]
     return ((urls.join(host, "/".join(parts[:count])), parts[count:]) for count in range(len(parts), -1, -1))
 
@@ -45,25 +45,25 @@ def _parts(folder: str) -> tuple[str, ...]:
 
 
 class Roots:
-    """An index's sources. `places` maps each label to its real folder, or to its URL without secrets."""
+    """An index's sources. `folders` maps each label to its real folder, or to its URL without secrets."""
 
-    def __init__(self, places: dict[str, str] | None = None) -> None:
-        self.replace(places or {})
+    def __init__(self, folders: dict[str, str] | None = None) -> None:
+        self.replace(folders or {})
 
-    def replace(self, places: dict[str, str]) -> None:
+    def replace(self, folders: dict[str, str]) -> None:
         """Have just these roots."""
-        self.places = dict(places)
-        self._labels = {place: label for label, place in self.places.items()}
+        self.folders = dict(folders)
+        self._labels = {root: label for label, root in self.folders.items()}
 
     def point(self, label: str, folder: str) -> None:
         """Give a label its folder."""
-        self._labels.pop(self.places.get(label, ""), None)
-        self.places[label] = _real(folder)
-        self._labels[self.places[label]] = label
+        self._labels.pop(self.folders.get(label, ""), None)
+        self.folders[label] = _real(folder)
+        self._labels[self.folders[label]] = label
 
     def relocate(self, label: str, folder: str | os.PathLike[str]) -> None:
         """`point` for a user's arguments. Raises UsageError for an unknown label or a missing folder."""
-        require(label in self.places, f"the index has no source {label!r}; it has {', '.join(list(self.places)[:9])}")
+        require(label in self.folders, f"the index has no source {label!r}; it has {', '.join(list(self.folders)[:9])}")
         require(is_url(os.fspath(folder)) or os.path.isdir(folder), f"{folder} is not a folder")
         self.point(label, os.fspath(folder))
 
@@ -73,8 +73,8 @@ class Roots:
 
     def prefix(self, folder: str) -> str | None:
         """What the keys of a folder's files start with, if it lies in a root."""
-        for place, parts in _upwards(_real(folder)):
-            if (label := self._labels.get(place)) is not None:
+        for root, parts in _upwards(_real(folder)):
+            if (label := self._labels.get(root)) is not None:
                 return "/".join((label, *parts))
         return None
 
@@ -84,9 +84,9 @@ class Roots:
         waiting = {
             real: _parts(folder)
             for real, folder in sorted(given.items())
-            if not any(parts and place in given for place, parts in _upwards(real))
+            if not any(parts and root in given for root, parts in _upwards(real))
         }
-        inner = {prefix for label in self.places for prefix in _prefixes(label)}
+        inner = {prefix for label in self.folders for prefix in _prefixes(label)}
         depth = 0
         while waiting:
             depth += 1
@@ -96,21 +96,21 @@ class Roots:
             }
             counts = Counter(labels.values())
             for real, label in labels.items():
-                if counts[label] == 1 and label not in inner and self.places.keys().isdisjoint(_prefixes(label)):
+                if counts[label] == 1 and label not in inner and self.folders.keys().isdisjoint(_prefixes(label)):
                     self.point(label, real)
                     inner.update(_prefixes(label))
                     del waiting[real]
 
     def split(self, name: str) -> tuple[str, str] | None:
         """A file's name as its root's label and the rest."""
-        label = next((prefix for prefix in _prefixes(name) if prefix in self.places), None)
+        label = next((prefix for prefix in _prefixes(name) if prefix in self.folders), None)
         if label is None:
-            return (ANY_KEY, name) if ANY_KEY in self.places else None
+            return (ANY_KEY, name) if ANY_KEY in self.folders else None
         return label, name[len(label) + 1 :]
 
     def locate(self, name: str) -> str | None:
         """The path or URL of a file, or of an archive followed by the member's name."""
         if not (found := self.split(name)):
             return None
-        place, rest = self.places[found[0]], found[1]
-        return urls.join(place, rest) if is_url(place) else os.path.join(place, rest)
+        root, rest = self.folders[found[0]], found[1]
+        return urls.join(root, rest) if is_url(root) else os.path.join(root, rest)

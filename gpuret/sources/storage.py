@@ -25,7 +25,7 @@ def is_folder(path: str) -> bool:
     """Whether there is a folder at a path or a URL. Only a URL without a slash at its end or a query is asked about."""
     if not is_url(path):
         return os.path.isdir(path)
-    return not urls.split(path)[2] and (path.endswith("/") or remote.are_folders([path])[0])
+    return not urls.split(path)[2] and (path.endswith("/") or remote.are_folders([path])[0] is True)
 
 
 def suffix_name(path: str) -> str:
@@ -38,9 +38,9 @@ def files_below(folder: str) -> list[str]:
     if is_url(folder):
         return [file.url for file in remote.files_below(folder)[0].values()]
     found = []
-    for place, folders, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name[0] != "."]
-        found += [os.path.join(place, name) for name in names if name[0] != "."]
+        found += [os.path.join(parent, name) for name in names if name[0] != "."]
     return sorted(found)
 
 

@@ -69,7 +69,7 @@ class Table(ABC):
         """A column's cells."""
 
     @abstractmethod
-    def place(self, line: int) -> str:
+    def where(self, line: int) -> str:
         """Where a row is, for a message."""
 
     def pictures(self) -> list[str]:
@@ -118,7 +118,7 @@ class ArrowTable(Table):
     def column(self, column: int) -> list[str]:
         return _texts(self._columns.column(column))
 
-    def place(self, line: int) -> str:
+    def where(self, line: int) -> str:
         return f"{self.path}, row {line}"
 
 
@@ -173,7 +173,7 @@ class _TextTable(Table):
             if not "".join(cells).isascii() and any(
                 _NOT_UTF8.search(cell) and self._likeness(cell) < _EXISTING for cell in cells
             ):
-                raise _not_utf8(self.place(line))
+                raise _not_utf8(self.where(line))
             yield line, cells
 
     def column(self, column: int) -> list[str]:
@@ -181,10 +181,10 @@ class _TextTable(Table):
         for line, cells in self.rows():
             found.append(cell_at(cells, column))
             if 0 < width < len(cells) and any(cells[width:]) and storage.is_url(found[-1]):
-                raise GpuretError(f"{self.place(line)} has more cells than the header; quote URLs that hold commas")
+                raise GpuretError(f"{self.where(line)} has more cells than the header; quote URLs that hold commas")
         return found
 
-    def place(self, line: int) -> str:
+    def where(self, line: int) -> str:
         return f"{self.path}, line {line}"
 
     def pictures(self) -> list[str]:
@@ -270,8 +270,8 @@ def _is_divided(cell: str) -> bool:
     return not any(delimiter in cell for delimiter in _DELIMITERS)
 
 
-def _not_utf8(place: str) -> GpuretError:
-    return GpuretError(f"{place} is not UTF-8 text; save it as CSV UTF-8")
+def _not_utf8(where: str) -> GpuretError:
+    return GpuretError(f"{where} is not UTF-8 text; save it as CSV UTF-8")
 
 
 def _lines(text: bytes) -> Iterator[str]:

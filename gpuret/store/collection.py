@@ -117,7 +117,7 @@ class Collection:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle the rows themselves, since a mapping does not travel."""
-        manifest = msgspec.structs.replace(self.manifest, sources=dict(self.roots.places), shards=[], table=None)
+        manifest = msgspec.structs.replace(self.manifest, sources=dict(self.roots.folders), shards=[], table=None)
         projection = self.projection and (self.projection.tensors, self.projection.rows)
         batches = [(rows, {name: x.clone() for name, x in features.items()}) for rows, features in self.batches()]
         return _unpickled, (self.settings, manifest, batches, self.skipped, projection, self._revisions)
@@ -237,7 +237,7 @@ class Collection:
 
     def described(self) -> Manifest:
         """A copy of the manifest, with today's sources and settings."""
-        return msgspec.structs.replace(self.manifest, sources=dict(self.roots.places), settings=self.settings.values())
+        return msgspec.structs.replace(self.manifest, sources=dict(self.roots.folders), settings=self.settings.values())
 
     def write(
         self,

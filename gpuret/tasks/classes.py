@@ -15,7 +15,7 @@ from torch import Tensor
 from gpuret.report.overlays import Overlay
 from gpuret.report.page import Card, Report, Section
 from gpuret.report.result import TableResult, counted
-from gpuret.tasks.pictures import BOX_COLUMNS, Pictures, places, with_box
+from gpuret.tasks.pictures import BOX_COLUMNS, Pictures, key_cells, with_box
 
 UNKNOWN = "unknown"
 _SHOWN, _SHOWN_TILED = 24, 6
@@ -191,9 +191,9 @@ class Classes(TableResult):
     def rows(self) -> Iterator[Sequence[Any]]:
         rows, keys, labels = self._pictures.rows_of(self._order()), self.keys, self.labels
         are_suspect = [None] * len(keys) if self._twins is None else self._is_suspect.tolist()
-        parts = places(self._pictures.shown_rows, rows), self._cells(self._row_tally, rows)
-        for (key, *place), cells, picture in zip(*parts, self._pictures.of_row[rows].tolist()):
-            yield key, *cells, *place, keys[picture], labels[picture], are_suspect[picture], self._rivals.get(picture)
+        parts = key_cells(self._pictures.shown_rows, rows), self._cells(self._row_tally, rows)
+        for (key, *where), cells, picture in zip(*parts, self._pictures.of_row[rows].tolist()):
+            yield key, *cells, *where, keys[picture], labels[picture], are_suspect[picture], self._rivals.get(picture)
 
     def records(self) -> Iterator[dict[str, Any]]:
         return map(with_box, super().records())

@@ -22,7 +22,7 @@ from gpuret.search.engine import Engine
 from gpuret.search.results import Nearest
 from gpuret.tasks.compactness import compacted, squared_lengths
 from gpuret.tasks.neighbours import closeness, first_linked, narrowed, nearest_apart, nearest_elsewhere
-from gpuret.tasks.pictures import Pictures, places, with_box
+from gpuret.tasks.pictures import Pictures, key_cells, with_box
 
 NEIGHBOURS = 10
 TYPICAL_SHOWN = 8
@@ -172,8 +172,10 @@ class Clusters(TableResult):
     def rows(self) -> Iterator[Sequence[Any]]:
         ranks = np.empty_like(self._order)
         ranks[self._order] = np.concatenate([np.arange(1, len(rows) + 1) for rows in self.members])
-        for (key, *place), label, rank in zip(places(self._shown, np.arange(len(ranks))), self.labels, ranks.tolist()):
-            yield key, label, rank, *place
+        for (key, *where), label, rank in zip(
+            key_cells(self._shown, np.arange(len(ranks))), self.labels, ranks.tolist()
+        ):
+            yield key, label, rank, *where
 
     def records(self) -> Iterator[dict[str, Any]]:
         return map(with_box, super().records())

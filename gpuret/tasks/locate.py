@@ -75,7 +75,7 @@ def locate(
         for number, distances in enumerate(_distances(now.engine, found)):
             background = float(np.quantile(distances, _BACKGROUND_QUANTILE))
             candidates = list(_regions(distances, background, pictures, k + _SPARE_REGIONS * now.table.tiled))
-            seeds, regions = zip(*_reranked(candidates, now.engine, pictures)[:k])
+            seeds, regions = zip(*_rescored(candidates, now.engine, pictures)[:k])
             result.regions.append(list(regions))
             result._seeds.append(list(seeds))
             result._heat.append(_heat(distances, background, seeds, pictures) if number < _HEAT_MAPS else {})
@@ -115,7 +115,7 @@ def _regions(distances: np.ndarray, background: float, pictures: Pictures, k: in
         yield seed, Region(key, enclosing(boxes), float(distances[seed]))
 
 
-def _reranked(candidates: list[tuple[int, Region]], engine: Engine, pictures: Pictures) -> list[tuple[int, Region]]:
+def _rescored(candidates: list[tuple[int, Region]], engine: Engine, pictures: Pictures) -> list[tuple[int, Region]]:
     """Raise the distance of each region whose best tile is more like the tiles around it than like the query.
 
     A wide area of another texture has many tiles, and the best of them may beat a small true patch by chance.

@@ -168,7 +168,7 @@ def _page_starts(table: RowTable) -> np.ndarray:
     return np.concatenate([[0], later, [len(file)]]) if len(file) else np.zeros(1, np.int64)
 
 
-def places(shown: Shown, rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
+def key_cells(shown: Shown, rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
     """For each of some rows: its key, its file's path or None, and its tile's box on disk or four Nones."""
     for span in spans(len(rows), _ROWS_AT_ONCE):
         some = rows[as_slice(span)]

@@ -53,10 +53,10 @@ def _pairs(now: Snapshot, indexed: Pictures, asking: Pictures, features: Feature
         return pairs
     # One tile may be the same by chance, as blank ones are. A twin has all the indexed picture's tiles in their places.
     theirs, pair = indexed.rows_of(pairs[1]), np.repeat(np.arange(pairs.shape[1]), np.diff(indexed.starts)[pairs[1]])
-    places = np.rec.fromarrays([asking.of_row, *asking.corners.T[::-1]])
+    corners = np.rec.fromarrays([asking.of_row, *asking.corners.T[::-1]])
     wanted = np.rec.fromarrays([pairs[0][pair], *indexed.corners[theirs].T[::-1]])
-    mine = np.searchsorted(places, wanted).clip(max=len(places) - 1)
-    return np.delete(pairs, pair[(places[mine] != wanted) | ~are_same(mine, theirs)], 1)
+    mine = np.searchsorted(corners, wanted).clip(max=len(corners) - 1)
+    return np.delete(pairs, pair[(corners[mine] != wanted) | ~are_same(mine, theirs)], 1)
 
 
 def _are_alike(now: Snapshot, features: FeatureTable, mine: np.ndarray, theirs: np.ndarray) -> np.ndarray:

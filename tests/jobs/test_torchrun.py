@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +118,16 @@ def test_ranks_share_the_rest_after_files_have_moved(expected):
         Image.fromarray(texture(kind, 99)).save(f"pictures/kind{kind}/0.png")
     assert "66 rows; 6 files indexed, 54 unchanged" in succeeds(2, "program.py", INDEX)
     assert_same_rows(Index.load("i"), Index.build("pictures"))
+
+
+def test_ranks_share_a_remote_source_and_agree_on_its_value_range(expected, web):
+    for kind in range(6):
+        Image.fromarray(texture(kind)[..., 0] * np.uint16(4 + 2 * kind)).save(f"pictures/kind{kind}/deep.png")
+    with tarfile.open("pictures/more.tar", "w") as archive:
+        archive.add("pictures/kind1", "")
+    succeeds(2, "program.py", f"index {web.url}/pictures/ -o i")
+    assert_same_index(index := Index.load("i"), Index.build("pictures"))
+    assert index.ranges == {"integer": (0, 4095)} and index.sources == {"pictures": f"{web.url}/pictures"}
 
 
 def test_a_rank_claims_little_more_than_it_has_done(expected, monkeypatch):

@@ -166,6 +166,9 @@ def test_opening_and_searching_fetch_nothing(web, folder, tmp_path, cli):
     assert not web.requests
     hits = Index.load(path).search_keys(["pictures/a.tar/0.png#0,0", "pictures/kind1/1.png#0,0"], 1)
     assert hits.to_html().count("<img") == 4
+    web.requests.clear()
+    members = Index.load(path).search_keys([f"pictures/a.tar/{number}.png#0,0" for number in range(9)], 1)
+    assert members.to_html().count("<img") == 18 and web.requests["HEAD", "/pictures/a.tar"] <= 2
     web.stop()
     assert hits.to_html().count("<img") == 0
 
@@ -201,6 +204,34 @@ def test_a_part_of_an_archive_that_is_never_served_prunes_nothing(web, folder, t
     )
     done = index_into(tmp_path / "i", f"{web.url}/pictures/", prune=True)
     assert (done.rows, done.pruned) == (rows, 0) and "500" in done.skipped[f"{web.url}/pictures/a.tar"]
+
+
+def test_a_damaged_archive_is_never_taken_for_a_whole_one(web, folder, tmp_path):
+    with tarfile.open(path := tmp_path / "a.tar", "w") as archive:
+        archive.add(folder, "")
+    index_into(tmp_path / "i", f"{web.url}/a.tar", method="weibull")
+    with tarfile.open(path) as archive:
+        path.write_bytes(path.read_bytes()[: archive.getmembers()[8].offset])
+    for _ in range(2):
+        done = index_into(tmp_path / "i", f"{web.url}/a.tar", prune=True)
+        assert (done.rows, list(done.skipped)) == (12, [f"{web.url}/a.tar"])
+
+
+def test_a_folder_that_is_not_found_is_not_taken_for_a_picture(web, folder, tmp_path, cli):
+    cli("index", folder, "--method", "weibull", "-o", tmp_path / "i")
+    assert "404" in cli("index", f"{web.url}/pictures/none", "-o", tmp_path / "i", status=1).err
+    assert list(Index.load(tmp_path / "i").sources) == ["pictures"]
+
+
+def test_an_archive_that_is_sent_as_compressed_content(web, folder, tmp_path):
+    add_archives(folder)
+
+    def answer(target, headers, plain=web.answer):
+        status, fields, body = plain(target, headers)
+        return status, fields | {"Content-Encoding": "gzip"}, body
+
+    web.answer = answer
+    assert len(Index.build(f"{web.url}/pictures/b.tar.gz", "weibull", workers=0)) == 40
 
 
 @pytest.mark.parametrize("how", ["stopped", 403, 404, 503, "blank page", "files refused"])

@@ -67,20 +67,18 @@ def reading_order(source: object) -> tuple[str, Locator]:
 def list_archive(archive: File | RemoteFile) -> Contents:
     """The pictures in an archive. Damage is reported in the result, and never raised."""
     contents, module = Contents(is_remote=isinstance(archive, RemoteFile)), _module(archive)
+    is_in_parts = False
     try:
         file, contents.stamp = archive.open_file()
         with file:
+            is_in_parts = isinstance(file, io.BufferedReader)
             module.list_members(file, contents)
-            if contents.is_remote:
-                contents.stamp = counted_stamp(contents.stamp, len(contents.names))
-                # From a server that gives no parts, each run would download all of the archive again.
-                contents.runs = (
-                    (contents.runs or contents.runs_of(_REMOTE_RUN_BYTES))
-                    if isinstance(file, io.BufferedReader)
-                    else [0]
-                )
     except Exception as error:  # the libraries report damage with every kind of exception
         contents.problem = str(_explained(error))
+    if contents.is_remote:
+        contents.stamp = counted_stamp(contents.stamp, 0 if contents.problem else len(contents.names))
+        # From a server that gives no parts, each run would download all of the archive again.
+        contents.runs = (contents.runs or contents.runs_of(_REMOTE_RUN_BYTES)) if is_in_parts else [0]
     contents.number_repeats()
     return contents
 

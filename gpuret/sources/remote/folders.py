@@ -9,10 +9,9 @@ from gpuret.sources.remote import RemoteFile, new_client
 MAX_DEPTH, MAX_FOLDERS = 64, 1_000_000
 
 
-def are_folders(given: Sequence[str]) -> list[bool]:
-    """Ask the stores. What cannot be found out counts as a file, whose reading will give the reason."""
-    answers = new_client().each(map(RemoteFile, given), lambda store, file: store.is_folder(file.url))
-    return [answer is True for answer in answers]
+def are_folders(given: Sequence[str]) -> list[bool | OSError]:
+    """For each URL what its store answers, or why it does not."""
+    return list(new_client().each(map(RemoteFile, given), lambda store, file: store.is_folder(file.url)))
 
 
 def files_below(folder: str) -> tuple[dict[str, RemoteFile], list[str]]:

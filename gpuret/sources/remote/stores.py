@@ -195,7 +195,8 @@ class _Web:
 
     async def read(self, file: RemoteFile, span: tuple[int, int] | None) -> Reply:
         async with await self._request("GET", file.url, span) as reply:
-            if reply.status == 416 and span and not span[0]:  # an empty file has no first byte
+            # An empty file has no first byte, and a part of what is sent compressed cannot be unpacked.
+            if span and not span[0] and (reply.status == 416 or reply.headers.get("Content-Encoding", "") == "gzip"):
                 return await self.read(file, None)
             reply.raise_for_status()
             data = await _collected(reply.content.iter_any())
