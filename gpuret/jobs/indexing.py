@@ -186,7 +186,8 @@ def _finish(
 def _settings_for(stored: Settings | None, values: dict[str, Any]) -> Settings:
     """The settings that `values` ask for. Those that they leave out are the `stored` ones."""
     if stored:
-        is_same_method = values.get("method", stored.extractor.name) == stored.method.name
+        stored_name = stored.extractor.name  # this refuses an index of imported vectors
+        is_same_method = values.get("method", stored_name) == stored_name
         # A value range that is given for an existing index is this job's alone.
         values = {name: value for name, value in values.items() if name != "value_range"}
         values = (stored.values() if is_same_method else vars(stored.rules)) | values

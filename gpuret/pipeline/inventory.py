@@ -41,7 +41,7 @@ class Inventory(NamedTuple):
     """What one file, member or array holds."""
 
     format: str
-    """A name from `decoders.SIGNATURES`, or "" for pixels that were given as they are."""
+    """A name from `decode.SIGNATURES`, or "" for pixels that were given as they are."""
     size: int
     """In bytes, or 0 without a format."""
     metadata: frozenset[tuple[object, object]]
